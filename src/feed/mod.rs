@@ -1,0 +1,1 @@
+//! The stream API: steps in apply order, following a branch, and the cursor.

@@ -1,0 +1,1 @@
+//! Catalogs and cloud stores, configured as PyIceberg configures them.

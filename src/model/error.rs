@@ -1,0 +1,206 @@
+//! Errors, sorted by what the caller must do about them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+use itertools::Itertools;
+
+/// The result of this crate's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a feed could not be produced. A feed is exact, or it ends in one of these.
+///
+/// DataFusion's APIs return it wrapped; [`Error::find`] gets it back.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The call is wrong: fix an argument, option or setting.
+    #[error(transparent)]
+    InvalidRequest(Detail),
+    /// The table no longer holds the start of the window: rebuild the replica.
+    #[error(transparent)]
+    NeedsFullReload(Detail),
+    /// A store or catalog failed in a way that may pass: retry.
+    #[error(transparent)]
+    Unavailable(Detail),
+    /// A file of the table is missing, cut short or corrupt: repair the table.
+    #[error(transparent)]
+    Damaged(Detail),
+    /// The table uses something that this crate cannot read.
+    #[error(transparent)]
+    Unsupported(Detail),
+    /// DataFusion failed, for instance on its memory limit or in a filter's arithmetic.
+    #[error(transparent)]
+    Engine(Arc<DataFusionError>),
+}
+
+/// What went wrong, and in which table.
+#[derive(Clone, Debug)]
+pub struct Detail {
+    table: Option<String>,
+    message: String,
+    cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Detail {
+    /// The table's name, if the error concerns one.
+    pub fn table(&self) -> Option<&str> {
+        self.table.as_deref()
+    }
+
+    /// The problem and its remedy, without the table's name.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl From<String> for Detail {
+    fn from(message: String) -> Self {
+        Detail { table: None, message: printable(&message), cause: None }
+    }
+}
+
+impl fmt::Display for Detail {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.table {
+            Some(table) => write!(f, "{table}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl std::error::Error for Detail {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.cause.as_deref().map(|cause| cause as _)
+    }
+}
+
+impl Error {
+    /// The feed error inside `error`, however deeply DataFusion wrapped it.
+    pub fn find(error: &DataFusionError) -> Option<&Error> {
+        std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
+            .find_map(|error| error.downcast_ref())
+    }
+
+    /// Whether the same call may succeed later.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Error::Unavailable(_))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Error::InvalidRequest(message.into().into())
+    }
+
+    pub(crate) fn needs_full_reload(cause: impl fmt::Display) -> Self {
+        let message = format!(
+            "needs full reload: {cause}; check the table and the id, \
+             else reload from NULL with `net => true`"
+        );
+        Error::NeedsFullReload(message.into())
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Error::Unavailable(message.into().into())
+    }
+
+    /// The file at `location` cannot be decoded.
+    pub(crate) fn corrupt(location: &str, problem: impl fmt::Display) -> Self {
+        let message = format!(
+            "{location} is cut short or corrupt ({problem}); \
+             restore the file, or choose a window that does not need it"
+        );
+        Error::Damaged(message.into())
+    }
+
+    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+        Error::Unsupported(message.into().into())
+    }
+
+    /// An invariant of this crate does not hold.
+    pub(crate) fn bug(message: impl Into<String>) -> Self {
+        let message = format!("{} (in datafusion-iceberg-changes)", message.into());
+        DataFusionError::Internal(message).into()
+    }
+
+    /// Names the table, unless the error already does.
+    pub(crate) fn in_table(mut self, table: &str) -> Self {
+        if let Some(detail) = self.detail_mut() {
+            detail.table.get_or_insert_with(|| printable(table));
+        }
+        self
+    }
+
+    /// Keeps `cause` as the error's source.
+    pub(crate) fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        if let Some(detail) = self.detail_mut() {
+            detail.cause = Some(Arc::new(cause));
+        }
+        self
+    }
+
+    fn detail_mut(&mut self) -> Option<&mut Detail> {
+        match self {
+            Error::InvalidRequest(detail)
+            | Error::NeedsFullReload(detail)
+            | Error::Unavailable(detail)
+            | Error::Damaged(detail)
+            | Error::Unsupported(detail) => Some(detail),
+            Error::Engine(_) => None,
+        }
+    }
+}
+
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        Error::find(&error).cloned().unwrap_or_else(|| Error::Engine(Arc::new(error)))
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        DataFusionError::from(error).into()
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Engine(error) => Arc::try_unwrap(error).unwrap_or_else(DataFusionError::Shared),
+            error => DataFusionError::External(Box::new(error)),
+        }
+    }
+}
+
+/// `text` with its control characters escaped, so that it cannot steer a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// Lists the `valid` choices for a message, after the one nearest to `given`.
+pub(crate) fn one_of<S: AsRef<str>>(given: &str, valid: impl IntoIterator<Item = S>) -> String {
+    const MOST_LISTED: usize = 40;
+    let valid: Vec<S> = valid.into_iter().collect();
+    if valid.is_empty() {
+        return "there are none".to_owned();
+    }
+    let names = || valid.iter().map(S::as_ref);
+    let given = given.to_lowercase();
+    let nearest = names()
+        .map(|name| (strsim::normalized_damerau_levenshtein(&given, &name.to_lowercase()), name))
+        .filter(|(likeness, _)| *likeness >= 0.5)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| format!("did you mean `{name}`? "))
+        .unwrap_or_default();
+    let more = if valid.len() > MOST_LISTED { ", …" } else { "" };
+    format!("{nearest}valid: {}{more}", names().take(MOST_LISTED).join(", "))
+}
