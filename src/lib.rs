@@ -1,9 +1,56 @@
-//! An exact change feed for Apache Iceberg tables.
+//! An exact change feed for Apache Iceberg tables, in DataFusion.
+//!
+//! ```
+//! use datafusion::prelude::SessionContext;
+//! use datafusion_iceberg_changes::{TableSource, register, register_table};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let ctx = SessionContext::new();
+//! register(&ctx)?;
+//! register_table(&ctx, "people", TableSource::path("tests/fixtures/tables/copy_on_write/table")).await?;
+//!
+//! // The last commit rewrote a file to update two of its rows.
+//! let changes = ctx.sql("SELECT * FROM changes('people', 'main~1', key => 'id')").await?;
+//! assert_eq!(changes.count().await?, 4);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A feed is a list of steps, and a step's rows are the multiset difference of two states of the
+//! table. A feed is exact, or it fails with an [`Error`]. A filter on a feed never drops a delete
+//! that it cannot judge.
+//!
+//! - [`register`] adds the SQL functions; [`register_table`] and [`register_catalog`] name tables.
+//! - [`ChangesTableProvider`] is the same feed with typed [`Bound`]s and [`ChangesOptions`].
+//! - [`DeltaPlan`] says what a feed will read.
+
+// Each folder uses only those listed before it.
+mod model;
+
+mod storage;
+
+mod read;
+
+mod plan;
+
+mod exec;
+
+mod sql;
 
 mod feed;
+
 mod lake;
-mod model;
 
 pub use feed::*;
 pub use lake::*;
-pub use model::{Bound, ChangeType, ChangesOptions, Deletes, Detail, Dialect, Error, Result, Shape};
+pub use model::{
+    Bound, ChangeType, ChangesOptions, Deletes, Detail, Dialect, Error, Result, Shape,
+};
+pub use plan::{
+    CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
+    Strategy,
+};
+pub use read::{Content, ContentFile};
+pub use sql::{ChangesTableProvider, register, register_catalog, register_table, sql};
+pub use storage::{CacheBudgets, Caches, LoadedTable, Snapshot, SnapshotRef, TableSource};

@@ -64,7 +64,9 @@ impl fmt::Display for Bound {
             Bound::Snapshot(id) => write!(f, "{id}"),
             Bound::Named(name) => write!(f, "'{}'", name.escape_debug()),
             Bound::Sequence(number) => write!(f, "'seq:{number}'"),
-            Bound::Time(time) => write!(f, "'{}'", time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
+            Bound::Time(time) => {
+                write!(f, "'{}'", time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+            }
             Bound::Version(version) => write!(f, "version {version}"),
             Bound::ParentOf(child) => write!(f, "the parent of {child}"),
         }

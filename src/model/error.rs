@@ -133,7 +133,10 @@ impl Error {
     }
 
     /// Keeps `cause` as the error's source.
-    pub(crate) fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+    pub(crate) fn caused_by(
+        mut self,
+        cause: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
         if let Some(detail) = self.detail_mut() {
             detail.cause = Some(Arc::new(cause));
         }

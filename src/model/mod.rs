@@ -3,13 +3,23 @@
 mod bound;
 mod change_type;
 mod error;
+mod metrics;
 mod options;
+mod output;
+mod possible;
+mod types;
+mod value;
 
 pub use bound::Bound;
 pub use change_type::{ChangeType, Dialect};
 pub use error::{Detail, Error, Result};
 pub(crate) use error::{one_of, printable};
+pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Deletes, Shape};
+pub(crate) use output::{Label, Output, Pairing};
+pub(crate) use possible::{Comparison, Evidence, Keep, Orderings, Summary, Test};
+pub(crate) use types::{arrow_field, arrow_schema, arrow_type, batch_of, promotes, variant_fields};
+pub(crate) use value::Value;
 
 /// Which of a step's two states a changed row belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +33,4 @@ pub(crate) enum Side {
 impl Side {
     /// Both sides, in apply order.
     pub const BOTH: [Side; 2] = [Side::Delete, Side::Insert];
-
-    pub fn other(self) -> Side {
-        match self {
-            Side::Delete => Side::Insert,
-            Side::Insert => Side::Delete,
-        }
-    }
 }

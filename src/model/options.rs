@@ -137,7 +137,8 @@ impl fmt::Display for ChangesOptions {
             let plain = name.chars().all(|c| c.is_alphanumeric() || c == '_');
             if plain { name.clone() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
         };
-        let list = |name: &str, names: &Vec<String>| text(name, &names.iter().map(quoted).join(", "));
+        let list =
+            |name: &str, names: &Vec<String>| text(name, &names.iter().map(quoted).join(", "));
         let set = [
             self.key.as_ref().map(|key| list("key", key)),
             self.updates.map(|updates| format!("updates => {updates}")),

@@ -1,0 +1,24 @@
+//! Runs a plan: reads the changed rows, cancels equal ones, pairs updates, and labels them.
+
+mod align;
+mod buckets;
+mod difference;
+mod explain;
+mod filters;
+mod job;
+mod key_search;
+mod keys;
+mod label;
+mod lookup;
+mod operator;
+mod partition;
+mod pushdown;
+mod resources;
+mod rewrite;
+mod rows;
+mod schedule;
+mod shelves;
+
+pub(crate) use filters::{Conjunct, Filters, Rule};
+pub(crate) use job::{Job, Query};
+pub(crate) use operator::{ChangesExec, Ordered};

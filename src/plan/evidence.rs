@@ -1,0 +1,142 @@
+//! What manifests and manifest lists tell about the values in data files.
+
+use std::collections::HashMap;
+
+use arrow::array::ArrayRef;
+use datafusion::common::ScalarValue;
+use iceberg::spec::{NestedFieldRef, PrimitiveType, Transform, Type};
+use iceberg::transform::create_transform_function;
+
+use crate::model::{Evidence, Orderings, Summary, Value, arrow_type};
+use crate::read::{ContentFile, Layouts, ManifestFile, Partition};
+use crate::storage::PartitionField;
+
+/// Reads statistics and partition values as knowledge about top-level columns.
+pub(super) struct Witness<'a> {
+    layouts: &'a Layouts,
+    kinds: HashMap<i32, PrimitiveType>,
+}
+
+/// Knowledge given by a function of a field id and a literal.
+struct Testimony<F>(F);
+
+impl<F: Fn(i32, Option<&Value>) -> Orderings> Evidence for Testimony<F> {
+    fn orderings(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
+        self.0(field_id, literal)
+    }
+}
+
+impl<'a> Witness<'a> {
+    pub fn new(layouts: &'a Layouts, columns: &[NestedFieldRef]) -> Self {
+        let kinds = columns
+            .iter()
+            .filter_map(|field| Some((field.id, field.field_type.as_primitive_type()?.clone())));
+        Self { layouts, kinds: kinds.collect() }
+    }
+
+    /// A file's statistics of one field, and its partition.
+    pub fn of_file(&self, file: &ContentFile) -> impl Evidence {
+        Testimony(move |field_id: i32, literal: Option<&Value>| {
+            let Some(kind) = self.kinds.get(&field_id) else { return Orderings::ANY };
+            let partitions =
+                self.layouts.partition(file).filter(|(field, _)| field.source_id == Some(field_id));
+            partitions.fold(
+                file.summary(field_id, kind).orderings(literal),
+                |known, (field, value)| {
+                    known & through(field, kind, Summary::constant(value), literal)
+                },
+            )
+        })
+    }
+
+    pub fn of_manifest(&self, manifest: &ManifestFile) -> impl Evidence {
+        Testimony(move |field_id: i32, literal: Option<&Value>| {
+            let partitions = self
+                .partitions(manifest)
+                .filter(|(_, field, ..)| field.source_id == Some(field_id));
+            partitions.fold(Orderings::ANY, |known, (_, field, kind, values)| {
+                known & through(field, kind, values, literal)
+            })
+        })
+    }
+
+    /// False only if no file of `manifest` is in `partition`.
+    pub fn may_hold(&self, manifest: &ManifestFile, partition: &Partition) -> bool {
+        manifest.spec_id.is_none_or(|id| id == partition.spec_id)
+            && self.partitions(manifest).all(|(at, .., values)| {
+                values.overlaps(&Summary::constant(partition.values[at].as_ref()))
+            })
+    }
+
+    /// The position, source type and values of each partition field that `manifest` sums up.
+    fn partitions(
+        &self,
+        manifest: &ManifestFile,
+    ) -> impl Iterator<Item = (usize, &PartitionField, &PrimitiveType, Summary)> {
+        let spec = manifest.spec_id.and_then(|id| self.layouts.specs.get(&id));
+        let fields =
+            spec.filter(|spec| spec.len() == manifest.partitions.len()).into_iter().flatten();
+        fields.zip(&manifest.partitions).enumerate().filter_map(|(at, (field, stored))| {
+            let kind = self.kinds.get(&field.source_id?)?;
+            let stored_kind = match (field.transform, kind) {
+                (Transform::Void | Transform::Unknown, _)
+                | (_, PrimitiveType::Float | PrimitiveType::Double) => return None,
+                (Transform::Identity | Transform::Truncate(_), _) => kind,
+                _ => &PrimitiveType::Int,
+            };
+            let bound = |bytes: &Option<Box<[u8]>>| Value::from_bound(bytes.as_ref()?, stored_kind);
+            let nulls = (!stored.contains_null).then_some(0);
+            Some((
+                at,
+                field,
+                kind,
+                Summary::new(bound(&stored.lower), bound(&stored.upper), nulls, 1),
+            ))
+        })
+    }
+}
+
+/// What a partition field's `values` allow for its source column, which is of `kind`.
+fn through(
+    field: &PartitionField,
+    kind: &PrimitiveType,
+    mut values: Summary,
+    literal: Option<&Value>,
+) -> Orderings {
+    use PrimitiveType as T;
+    match (field.transform, kind) {
+        (Transform::Void | Transform::Unknown, _) | (_, T::Float | T::Double) => {
+            return Orderings::ANY;
+        }
+        (Transform::Identity, _) => return values.orderings(literal),
+        // Truncating the smallest integers wraps around.
+        (Transform::Truncate(_), T::Int | T::Long) => return values.orderings(None),
+        _ => {}
+    }
+    if may_be_off_by_one(field, values.lower.as_ref())
+        && let Some(Value::Int(lower)) = &mut values.lower
+    {
+        *lower -= 1;
+    }
+    let transformed = literal.and_then(|literal| transform(field.transform, kind, literal));
+    let may = values.orderings(transformed.as_ref());
+    let is_ordered = !matches!(field.transform, Transform::Bucket(_));
+    let unsure = may.equal || (!is_ordered && values.may_have_values);
+    Orderings { less: may.less || unsure, greater: may.greater || unsure, ..may }
+}
+
+/// Iceberg before 0.11 put some times before 1970 into the next partition.
+pub(super) fn may_be_off_by_one(field: &PartitionField, value: Option<&Value>) -> bool {
+    matches!(field.transform, Transform::Year | Transform::Month | Transform::Day | Transform::Hour)
+        && matches!(value, Some(Value::Int(..=0)))
+}
+
+fn transform(transform: Transform, kind: &PrimitiveType, value: &Value) -> Option<Value> {
+    if matches!(transform, Transform::Bucket(0) | Transform::Truncate(0)) {
+        return None;
+    }
+    let input: ArrayRef =
+        value.to_scalar(&arrow_type(&Type::Primitive(kind.clone())))?.to_array().ok()?;
+    let output = create_transform_function(&transform).ok()?.transform(input).ok()?;
+    Value::from_scalar(&ScalarValue::try_from_array(&output, 0).ok()?)
+}

@@ -1,0 +1,20 @@
+//! Turns bounds into steps, and steps into the files to read. It opens no data file.
+
+mod bounds;
+mod delta_plan;
+mod equality;
+mod evidence;
+mod groups;
+mod key_only;
+mod live;
+mod planner;
+mod window;
+
+pub use delta_plan::{
+    CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
+    Strategy,
+};
+pub(crate) use equality::EqualityIndex;
+pub(crate) use groups::{Guide, guide};
+pub(crate) use planner::{Pushdown, plan};
+pub(crate) use window::{Bounds, Commit, Window};

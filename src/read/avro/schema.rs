@@ -1,0 +1,109 @@
+//! An Avro writer schema, reduced to what decoding by field id needs.
+
+use std::collections::HashMap;
+
+use serde_json::Value as Json;
+
+use super::Decoded;
+
+const MAX_DEPTH: usize = 32;
+const MAX_TYPES: usize = 4096;
+const MALFORMED: &str = "its Avro schema is malformed";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::read) enum Kind {
+    Null,
+    Boolean,
+    /// An int, long or enum.
+    Varint,
+    Float,
+    Double,
+    /// Bytes or a string, or with a size a fixed.
+    Bytes {
+        size: Option<usize>,
+        meaning: Meaning,
+    },
+    /// Each field with its Iceberg id, or -1.
+    Record(Vec<(i32, Kind)>),
+    Array(Box<Kind>),
+    Map(Box<Kind>),
+    Union(Vec<Kind>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::read) enum Meaning {
+    Plain,
+    Decimal,
+    Uuid,
+}
+
+impl Kind {
+    pub fn parse(json: &[u8]) -> Decoded<Kind> {
+        let json = serde_json::from_slice(json).map_err(|_| MALFORMED)?;
+        Parser::default().kind(&json, 0)
+    }
+}
+
+#[derive(Default)]
+struct Parser<'a> {
+    /// Finished definitions only, so no type can contain itself.
+    named: HashMap<&'a str, &'a Json>,
+    types: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn kind(&mut self, json: &'a Json, depth: usize) -> Decoded<Kind> {
+        self.types += 1;
+        if depth > MAX_DEPTH || self.types > MAX_TYPES {
+            let limits = format!("{MAX_DEPTH} levels or {MAX_TYPES} types");
+            return Err(format!("its Avro schema is over the limit of {limits}").into());
+        }
+        let meaning = match json["logicalType"].as_str() {
+            Some("decimal") => Meaning::Decimal,
+            Some("uuid") => Meaning::Uuid,
+            _ => Meaning::Plain,
+        };
+        let name = match (json, &json["type"]) {
+            (Json::Array(branches), _) => {
+                let branches = branches.iter().map(|branch| self.kind(branch, depth + 1));
+                return branches.collect::<Decoded<_>>().map(Kind::Union);
+            }
+            (Json::String(name), _) | (_, Json::String(name)) => name.as_str(),
+            (_, Json::Null) => return Err(MALFORMED.into()),
+            (_, inner) => return self.kind(inner, depth + 1),
+        };
+        let kind = match name {
+            "null" => Kind::Null,
+            "boolean" => Kind::Boolean,
+            "int" | "long" | "enum" => Kind::Varint,
+            "float" => Kind::Float,
+            "double" => Kind::Double,
+            "bytes" | "string" => Kind::Bytes { size: None, meaning },
+            "fixed" => {
+                let size = json["size"].as_u64().and_then(|size| size.try_into().ok());
+                Kind::Bytes { size: Some(size.ok_or(MALFORMED)?), meaning }
+            }
+            "array" => Kind::Array(self.kind(&json["items"], depth + 1)?.into()),
+            "map" => Kind::Map(self.kind(&json["values"], depth + 1)?.into()),
+            "record" => {
+                let fields = json["fields"].as_array().ok_or(MALFORMED)?.iter().map(|field| {
+                    let id = field["field-id"].as_i64().and_then(|id| id.try_into().ok());
+                    Ok((id.unwrap_or(-1), self.kind(&field["type"], depth + 1)?))
+                });
+                Kind::Record(fields.collect::<Decoded<_>>()?)
+            }
+            reference => {
+                let definition = *self.named.get(unqualified(reference)).ok_or(MALFORMED)?;
+                return self.kind(definition, depth + 1);
+            }
+        };
+        if let Some(name) = json["name"].as_str() {
+            self.named.insert(unqualified(name), json);
+        }
+        Ok(kind)
+    }
+}
+
+fn unqualified(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}

@@ -1,0 +1,208 @@
+//! Turns the arguments of a SQL call into a typed request.
+
+use arrow::array::Array;
+use arrow::compute::kernels::cast_utils::string_to_datetime;
+use arrow::datatypes::{DataType, TimeUnit};
+use chrono::{DateTime, TimeDelta, Utc};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::Expr;
+use itertools::Itertools;
+
+use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, one_of};
+
+const OPTIONS: [&str; 7] = ["key", "updates", "net", "columns", "filter", "deletes", "dialect"];
+
+/// The constant arguments of a call. Named ones arrive as aliases.
+pub(super) struct Arguments {
+    usage: &'static str,
+    positional: std::vec::IntoIter<ScalarValue>,
+    named: Vec<(String, ScalarValue)>,
+}
+
+impl Arguments {
+    pub fn new(usage: &'static str, exprs: &[Expr]) -> Result<Self> {
+        let (mut positional, mut named) = (Vec::new(), Vec::<(String, ScalarValue)>::new());
+        for expr in exprs {
+            let value = expr.clone().unalias();
+            let value = value.as_literal().cloned().ok_or_else(|| {
+                Error::invalid(format!(
+                    "the argument `{value}` is not a constant; call {usage} with constants"
+                ))
+            })?;
+            match expr {
+                Expr::Alias(alias)
+                    if named.iter().any(|(name, _)| name.eq_ignore_ascii_case(&alias.name)) =>
+                {
+                    return Err(Error::invalid(format!(
+                        "the option `{}` is given twice",
+                        alias.name
+                    )));
+                }
+                Expr::Alias(alias) => named.push((alias.name.to_lowercase(), value)),
+                _ if named.is_empty() => positional.push(value),
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "an argument without a name follows a named one; call {usage}"
+                    )));
+                }
+            }
+        }
+        Ok(Self { usage, positional: positional.into_iter(), named })
+    }
+
+    fn next(&mut self, name: &str) -> Option<ScalarValue> {
+        let named = |this: &mut Self| {
+            Some(this.named.remove(this.named.iter().position(|(other, _)| other == name)?).1)
+        };
+        self.positional.next().or_else(|| named(self))
+    }
+
+    fn required(&mut self, name: &str) -> Result<ScalarValue> {
+        self.next(name)
+            .ok_or_else(|| Error::invalid(format!("`{name}` is missing; call {}", self.usage)))
+    }
+
+    pub fn table(&mut self) -> Result<String> {
+        text("table", &self.required("table")?).map(str::to_owned)
+    }
+
+    pub fn bounds(&mut self) -> Result<(Bound, Bound)> {
+        let from = bound("from", &self.required("from")?)?;
+        Ok((from, self.next("to").map_or(Ok(Bound::Open), |to| bound("to", &to))?))
+    }
+
+    /// The bounds of Spark's clause: each is a unit, a value, and whether it is inclusive.
+    pub fn clause_bounds(&mut self) -> Result<(Bound, Bound)> {
+        let mut read = |name: &str, stops_before_if: bool| {
+            let (unit, value) = (self.required("unit")?, self.required(name)?);
+            let stops_before = boolean(name, &self.required("inclusive")?)? == stops_before_if;
+            let bound = match (unit.try_as_str().flatten(), bound(name, &value)?) {
+                (None, _) => return Ok(Bound::Open),
+                (Some("version"), Bound::Snapshot(version)) => Bound::Version(version),
+                (Some("version"), named @ Bound::Named(_)) => named,
+                (Some("timestamp"), time @ Bound::Time(_)) => time,
+                (Some("timestamp"), Bound::Named(text))
+                    if let Ok(time) = string_to_datetime(&Utc, text.trim()) =>
+                {
+                    Bound::Time(time)
+                }
+                (Some(unit), _) => {
+                    return Err(Error::invalid(format!("`{name}` ({value}) is not a {unit}")));
+                }
+            };
+            Ok(match bound {
+                bound if !stops_before => bound,
+                Bound::Time(time) => {
+                    Bound::Time(time.checked_sub_signed(TimeDelta::nanoseconds(1)).unwrap_or(time))
+                }
+                bound => Bound::ParentOf(Box::new(bound)),
+            })
+        };
+        Ok((read("from", true)?, read("to", false)?))
+    }
+
+    /// The options of Spark's clause, and ours.
+    pub fn clause_options(mut self) -> Result<ChangesOptions> {
+        for (name, value) in &mut self.named {
+            match name.as_str() {
+                "computeupdates" => *name = "updates".to_owned(),
+                "deduplicationmode" => {
+                    let mode = text("deduplicationMode", value)?;
+                    let modes = ["dropCarryovers", "netChanges"];
+                    let at = modes
+                        .iter()
+                        .position(|other| other.eq_ignore_ascii_case(mode))
+                        .ok_or_else(|| {
+                            Error::invalid(format!(
+                                "`deduplicationMode` cannot be '{mode}'; {}",
+                                one_of(mode, modes)
+                            ))
+                        })?;
+                    (*name, *value) = ("net".to_owned(), (at == 1).into());
+                }
+                _ => {}
+            }
+        }
+        self.options(ChangesOptions::new().with_dialect(Dialect::Spark))
+    }
+
+    pub fn options(mut self, mut options: ChangesOptions) -> Result<ChangesOptions> {
+        for (name, value) in std::mem::take(&mut self.named) {
+            match name.as_str() {
+                "key" => options.key = Some(names(&name, &value)?),
+                "updates" => options.updates = Some(boolean(&name, &value)?),
+                "net" => options.net = boolean(&name, &value)?,
+                "columns" => options.columns = Some(names(&name, &value)?),
+                "filter" => options.filter = Some(text(&name, &value)?.to_owned()),
+                "deletes" => options.deletes = text(&name, &value)?.parse()?,
+                "dialect" => options.dialect = text(&name, &value)?.parse()?,
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "unknown option `{name}`; {}",
+                        one_of(&name, OPTIONS)
+                    )));
+                }
+            }
+        }
+        self.finish().map(|()| options)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        match self.positional.len() + self.named.len() {
+            0 => Ok(()),
+            _ => Err(Error::invalid(format!("too many arguments; call {}", self.usage))),
+        }
+    }
+}
+
+fn text<'a>(name: &str, value: &'a ScalarValue) -> Result<&'a str> {
+    value
+        .try_as_str()
+        .flatten()
+        .ok_or_else(|| Error::invalid(format!("`{name}` must be a string, not {value}")))
+}
+
+fn boolean(name: &str, value: &ScalarValue) -> Result<bool> {
+    let parsed = match value {
+        ScalarValue::Boolean(value) => *value,
+        other => {
+            other.try_as_str().flatten().and_then(|text| text.trim().to_lowercase().parse().ok())
+        }
+    };
+    parsed.ok_or_else(|| Error::invalid(format!("`{name}` must be true or false, not {value}")))
+}
+
+fn names(name: &str, value: &ScalarValue) -> Result<Vec<String>> {
+    let ScalarValue::List(list) = value else {
+        return ChangesOptions::split_names(text(name, value)?);
+    };
+    let items = list.values();
+    let item = |at| Ok(text(name, &ScalarValue::try_from_array(items, at)?)?.to_owned());
+    (0..items.len()).map(item).try_collect()
+}
+
+fn bound(name: &str, value: &ScalarValue) -> Result<Bound> {
+    let bound = match value.data_type() {
+        _ if value.is_null() => Some(Bound::Open),
+        _ if let Some(Some(text)) = value.try_as_str() => Some(text.into()),
+        integer if integer.is_integer() => {
+            value.cast_to(&DataType::Int64).and_then(i64::try_from).ok().map(Bound::Snapshot)
+        }
+        DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => {
+            time(value).map(Bound::Time)
+        }
+        _ => None,
+    };
+    bound.ok_or_else(|| {
+        Error::invalid(format!(
+            "`{name}` must be a snapshot id, a branch or tag, a timestamp or NULL, not {value}"
+        ))
+    })
+}
+
+fn time(value: &ScalarValue) -> Option<DateTime<Utc>> {
+    let micros =
+        value.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into()))).ok()?;
+    let ScalarValue::TimestampMicrosecond(micros, _) = micros else { return None };
+    DateTime::from_timestamp_micros(micros?)
+}

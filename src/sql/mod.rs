@@ -1,0 +1,58 @@
+//! The feed in DataFusion: the table provider, the SQL functions and the keep-deletes rule.
+
+mod arguments;
+mod blocking;
+mod catalog;
+mod expressions;
+mod functions;
+mod keep_deletes;
+mod listings;
+mod provider;
+mod spark_clause;
+mod tables;
+
+use std::sync::Arc;
+
+use datafusion::error::Result;
+use datafusion::prelude::{DataFrame, SessionContext};
+
+pub use catalog::register_catalog;
+pub use provider::ChangesTableProvider;
+pub use tables::register_table;
+
+use crate::storage::Caches;
+
+/// Adds `changes()`, `change_events()`, `change_plan()` and `snapshots()` to a session, with
+/// the rule that a filter on a feed keeps the deletes that it cannot judge.
+///
+/// The session gets default [`Caches`] unless it has some.
+pub fn register(ctx: &SessionContext) -> Result<()> {
+    for function in functions::Function::ALL {
+        ctx.register_udtf(function.name(), Arc::new(function));
+    }
+    let state = ctx.state_ref();
+    let mut state = state.write();
+    let rule = Arc::new(keep_deletes::KeepDeletes);
+    if state.analyzer().rules.iter().all(|other| other.name() != keep_deletes::NAME) {
+        let caches = Caches::of(state.config());
+        state.config_mut().set_extension(caches);
+        state.add_analyzer_rule(rule);
+        state.register_relation_planner(Arc::new(functions::CallPlanner))?;
+    }
+    Ok(())
+}
+
+/// [`SessionContext::sql`] on a session that has been [`register`]ed, with Spark's clause:
+///
+/// ```sql
+/// SELECT * FROM orders CHANGES FROM VERSION 3 EXCLUSIVE TO VERSION 7
+/// ```
+///
+/// Unlike `ctx.sql`, it leaves the runtime free while the query's tables load.
+pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
+    let state = ctx.state();
+    let statement = spark_clause::parse(&state, query)?;
+    let plan =
+        blocking::off_runtime(async move { state.statement_to_plan(statement).await }).await??;
+    ctx.execute_logical_plan(plan).await
+}

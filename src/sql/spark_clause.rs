@@ -1,0 +1,184 @@
+//! Parses SQL that may hold Spark's clause, which sqlparser does not know:
+//!
+//! ```text
+//! table CHANGES FROM VERSION|TIMESTAMP a [INCLUSIVE|EXCLUSIVE]
+//!       [TO VERSION|TIMESTAMP b [INCLUSIVE|EXCLUSIVE]] [WITH (name = value, ...)]
+//! ```
+//!
+//! The clause's tokens become those of a function call. Text is never spliced, so strings,
+//! comments and quoted names stay what they are.
+
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SessionState;
+use datafusion::sql::parser::{DFParserBuilder, Statement};
+use datafusion::sql::sqlparser::ast::Expr;
+use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use itertools::Itertools;
+
+use super::functions::{Function, snowflake_clause};
+use crate::model::Error;
+
+pub(super) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
+    let settings = &state.config_options().sql_parser;
+    let dialect = dialect_from_str(settings.dialect)
+        .ok_or_else(|| Error::bug("the session's dialect is unknown"))?;
+    let tokens = Tokenizer::new(dialect.as_ref(), query)
+        .tokenize_with_location()
+        .map_err(ParserError::from)?;
+    let tokens = tokens
+        .into_iter()
+        .filter(|token| !matches!(token.token, Token::Whitespace(_)))
+        .collect_vec();
+
+    let (mut rewritten, mut rest, mut has_clause) = (Vec::new(), &tokens[..], false);
+    while let Some((first, others)) = rest.split_first() {
+        let starts_relation =
+            matches!(first.token, Token::Comma | Token::LParen) || is_any(first, &["FROM", "JOIN"]);
+        rewritten.push(first.clone());
+        rest = others;
+        let mut reader = Reader { rest, dialect: dialect.as_ref() };
+        if starts_relation && let Some(call) = reader.clause()? {
+            rewritten.extend(call.into_iter().map(|token| TokenWithSpan::new(token, rest[0].span)));
+            (rest, has_clause) = (reader.rest, true);
+        }
+    }
+    if !has_clause {
+        return state.sql_to_statement(query, &settings.dialect);
+    }
+    let parser = DFParserBuilder::new(rewritten)
+        .with_dialect(dialect.as_ref())
+        .with_recursion_limit(settings.recursion_limit);
+    let statements = parser.build()?.parse_statements()?;
+    statements
+        .into_iter()
+        .exactly_one()
+        .map_err(|_| DataFusionError::Plan("give one SQL statement at a time".to_owned()))
+}
+
+fn is_any(token: &TokenWithSpan, keywords: &[&str]) -> bool {
+    matches!(&token.token, Token::Word(word)
+        if word.quote_style.is_none() && keywords.iter().any(|keyword| word.value.eq_ignore_ascii_case(keyword)))
+}
+
+const VERSION: &[&str] = &["VERSION", "SYSTEM_VERSION"];
+const TIMESTAMP: &[&str] = &["TIMESTAMP", "SYSTEM_TIME"];
+
+struct Reader<'a> {
+    rest: &'a [TokenWithSpan],
+    dialect: &'a dyn Dialect,
+}
+
+impl<'a> Reader<'a> {
+    fn next_if(&mut self, accept: impl Fn(&TokenWithSpan) -> bool) -> Option<&'a Token> {
+        let (first, rest) = self.rest.split_first().filter(|(first, _)| accept(first))?;
+        self.rest = rest;
+        Some(&first.token)
+    }
+
+    fn keyword(&mut self, keywords: &[&str]) -> bool {
+        self.next_if(|token| is_any(token, keywords)).is_some()
+    }
+
+    fn symbol(&mut self, symbol: Token) -> bool {
+        self.next_if(|token| token.token == symbol).is_some()
+    }
+
+    /// The call that stands for the clause that starts here, if one does.
+    fn clause(&mut self) -> Result<Option<Vec<Token>>> {
+        let Some(table) = self.table().filter(|_| self.keyword(&["CHANGES"])) else {
+            return Ok(None);
+        };
+        if matches!(self.rest, [open, first, ..] if open.token == Token::LParen && is_any(first, &["INFORMATION"]))
+        {
+            return Err(snowflake_clause(&table).into());
+        }
+        // `SELECT a, b changes FROM version` has an alias, and no clause.
+        let Some(from) = self.keyword(&["FROM"]).then(|| self.bound()).flatten() else {
+            return Ok(None);
+        };
+        let malformed = |problem: &str| {
+            Error::invalid(format!("in the CHANGES clause, {problem}")).in_table(&table)
+        };
+        let to = match self.keyword(&["TO"]) {
+            true => self.bound().ok_or_else(|| {
+                malformed("TO must be followed by VERSION or TIMESTAMP and a value")
+            })?,
+            false => ["NULL", "NULL", "TRUE"].map(|word| vec![Token::make_keyword(word)]),
+        };
+        let options = self
+            .options()
+            .ok_or_else(|| malformed("WITH must be followed by (name = value, ...)"))?;
+        let arguments = [vec![Token::SingleQuotedString(table.clone())]]
+            .into_iter()
+            .chain(from)
+            .chain(to)
+            .chain(options);
+        let call = [Token::make_word(Function::Clause.name(), None), Token::LParen].into_iter();
+        Ok(Some(
+            call.chain(Itertools::intersperse(arguments, vec![Token::Comma]).flatten())
+                .chain([Token::RParen])
+                .collect(),
+        ))
+    }
+
+    fn table(&mut self) -> Option<String> {
+        let mut parts = Vec::new();
+        while parts.is_empty() || self.symbol(Token::Period) {
+            parts.push(match self.next_if(|_| true)? {
+                Token::SingleQuotedString(path) if parts.is_empty() => return Some(path.clone()),
+                Token::Word(word) if word.quote_style.is_none() => word.value.clone(),
+                Token::Word(word) => format!("\"{}\"", word.value.replace('"', "\"\"")),
+                _ => return None,
+            });
+        }
+        Some(parts.join("."))
+    }
+
+    /// The arguments for a bound's unit, its value, and whether it is inclusive.
+    fn bound(&mut self) -> Option<[Vec<Token>; 3]> {
+        let unit = [(VERSION, "version"), (TIMESTAMP, "timestamp")]
+            .into_iter()
+            .find(|(words, _)| self.keyword(words))?
+            .1;
+        // An interval would take the clause's TO for its own.
+        let is_end = |pair: &[TokenWithSpan]| {
+            is_any(&pair[0], &["TO"]) && (is_any(&pair[1], VERSION) || is_any(&pair[1], TIMESTAMP))
+        };
+        let tokens = &self.rest[..self.rest.windows(2).position(is_end).unwrap_or(self.rest.len())];
+        let mut parser = Parser::new(self.dialect).with_tokens_with_locations(tokens.to_vec());
+        parser.parse_expr().ok().filter(|value| !matches!(value, Expr::Identifier(_)))?;
+        let (value, rest) = self.rest.split_at(parser.index().min(tokens.len()));
+        self.rest = rest;
+        let is_inclusive = self.keyword(&["INCLUSIVE"]) || !self.keyword(&["EXCLUSIVE"]);
+        Some([
+            vec![Token::SingleQuotedString(unit.to_owned())],
+            value.iter().map(|token| token.token.clone()).collect(),
+            vec![Token::make_keyword(if is_inclusive { "TRUE" } else { "FALSE" })],
+        ])
+    }
+
+    /// The named arguments for `WITH (name = value, ...)`; `None` if that is malformed.
+    fn options(&mut self) -> Option<Vec<Vec<Token>>> {
+        let mut options = Vec::new();
+        if !self.keyword(&["WITH"]) {
+            return Some(options);
+        }
+        self.symbol(Token::LParen).then_some(())?;
+        while options.is_empty() || self.symbol(Token::Comma) {
+            let name = match self.next_if(|_| true)? {
+                Token::Word(word) => &word.value,
+                Token::SingleQuotedString(name) => name,
+                _ => return None,
+            };
+            self.symbol(Token::Eq);
+            options.push(vec![
+                Token::make_word(name, Some('"')),
+                Token::RArrow,
+                self.next_if(|_| true)?.clone(),
+            ]);
+        }
+        self.symbol(Token::RParen).then_some(options)
+    }
+}
