@@ -1,0 +1,151 @@
+//! A cursor on disk, for a reader that cannot store it in one transaction with its rows.
+//!
+//! A step is written to `FILE.next` before it is delivered, and renamed to `FILE` after. Without
+//! that, a reader that applied commit B and died, on a table then rolled back, would never undo B.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Cursor;
+use crate::model::{Error, Result};
+
+/// Far more than any cursor takes.
+const MOST_BYTES: u64 = 1 << 20;
+
+/// A [`Cursor`] in a file that is replaced atomically, and locked while this value lives.
+///
+/// Call [`begin`](Self::begin) before a step's rows reach the replica, and
+/// [`commit`](Self::commit) once they are durable there. Delivery is at least once.
+#[derive(Debug)]
+pub struct CursorFile {
+    path: PathBuf,
+    cursor: Option<Cursor>,
+    unfinished: Option<Cursor>,
+    _lock: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    cursor: Cursor,
+    /// The snapshot of the cursor that this one replaces.
+    previous_snapshot_id: Option<i64>,
+}
+
+impl CursorFile {
+    /// Locks and reads `path`, which need not exist yet.
+    pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
+        let path = path.into();
+        if path.is_dir() {
+            return Err(Error::invalid(format!("the cursor {} is a folder", path.display())));
+        }
+        // Renaming onto a link would replace the link, and leave its target behind.
+        let path = if path.is_symlink() { fs::canonicalize(&path).unwrap_or(path) } else { path };
+        let lock = File::options().create(true).append(true).open(sibling(&path, "lock"));
+        let lock = lock.map_err(|error| failed("lock", &path, error))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => failed("lock", &path, error),
+            TryLockError::WouldBlock => Error::invalid(format!(
+                "the cursor {} is in use by another process; stop it, or use another file",
+                path.display()
+            )),
+        })?;
+        let cursor = read(&path)?.map(|stored| stored.cursor);
+        let at = cursor.as_ref().and_then(|cursor| cursor.snapshot_id);
+        // One that follows another cursor is left from before the file was removed or replaced.
+        let next = read(&sibling(&path, "next"))?.filter(|next| next.previous_snapshot_id == at);
+        Ok(CursorFile { path, cursor, unfinished: next.map(|next| next.cursor), _lock: lock })
+    }
+
+    /// The file's path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The cursor after the last committed step.
+    pub fn cursor(&self) -> Option<&Cursor> {
+        self.cursor.as_ref()
+    }
+
+    /// The cursor after a step that was begun and not committed, of which the replica may hold
+    /// all, some or nothing.
+    pub fn unfinished(&self) -> Option<&Cursor> {
+        self.unfinished.as_ref()
+    }
+
+    /// Records that the step that leads to `next` is about to be delivered.
+    pub fn begin(&mut self, next: &Cursor) -> Result<()> {
+        let previous_snapshot_id = self.cursor.as_ref().and_then(|cursor| cursor.snapshot_id);
+        let stored = Stored { cursor: next.clone(), previous_snapshot_id };
+        let draft = sibling(&self.path, "draft");
+        let write = || {
+            let mut json = serde_json::to_vec_pretty(&stored)?;
+            json.push(b'\n');
+            let mut file = File::create(&draft)?;
+            file.write_all(&json)?;
+            file.sync_data()?;
+            rename_durably(&draft, &sibling(&self.path, "next"))
+        };
+        write().map_err(|error| failed("write", &self.path, error))?;
+        self.unfinished = Some(stored.cursor);
+        Ok(())
+    }
+
+    /// Moves the cursor to `next`.
+    pub fn commit(&mut self, next: &Cursor) -> Result<()> {
+        if self.unfinished.as_ref() != Some(next) {
+            self.begin(next)?;
+        }
+        rename_durably(&sibling(&self.path, "next"), &self.path)
+            .map_err(|error| failed("write", &self.path, error))?;
+        self.cursor = self.unfinished.take();
+        Ok(())
+    }
+}
+
+fn sibling(path: &Path, extension: &str) -> PathBuf {
+    path.with_added_extension(extension)
+}
+
+fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)?;
+    #[cfg(unix)]
+    File::open(to.with_file_name("."))?.sync_all()?;
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Option<Stored>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+
+    let mut json = Vec::new();
+    match File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut json)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        outcome => outcome.map_err(|error| failed("read", path, error))?,
+    };
+    let malformed = |error| {
+        Error::invalid(format!(
+            "{} is not a cursor ({error}); restore it, or remove it and reload the replica",
+            path.display()
+        ))
+    };
+    let Versioned { version } = serde_json::from_slice(&json).map_err(malformed)?;
+    if version != Cursor::VERSION {
+        return Err(Error::invalid(format!(
+            "{} is a cursor of version {version}, and this release reads version {}; upgrade",
+            path.display(),
+            Cursor::VERSION
+        )));
+    }
+    serde_json::from_slice(&json).map(Some).map_err(malformed)
+}
+
+fn failed(action: &str, path: &Path, error: io::Error) -> Error {
+    Error::invalid(format!("cannot {action} the cursor {}: {error}", path.display()))
+        .caused_by(error)
+}
