@@ -1,2 +1,78 @@
-//! x
-fn main() {}
+//! The `iceberg-changes` command. Data goes to stdout, everything else to stderr.
+
+mod args;
+mod exec;
+mod failure;
+mod log;
+mod output;
+mod progress;
+mod pyiceberg;
+mod query;
+mod read;
+mod session;
+mod signals;
+
+use std::io::{IsTerminal, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use args::{Cli, Command};
+use failure::{Failure, Result};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    log_to_stderr();
+    // The library turns a decoder's panic on a corrupt file into an error, which is printed once.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::debug!(location = panic.location().map(ToString::to_string), "unwinding");
+    }));
+    match catch_unwind(AssertUnwindSafe(|| run(cli.command))) {
+        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Err(failure)) => failure.report(),
+        Err(panic) => Failure::from_panic(panic).report(),
+    }
+}
+
+/// Commands run on this thread, which is none of the runtime's workers, so their writes may block.
+fn run(command: Command) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = match command {
+        Command::Sql(args) => runtime.block_on(query::run(args)),
+        Command::Read(args) => runtime.block_on(read::run(*args)),
+        Command::Log(args) => runtime.block_on(log::run(args)),
+    };
+    // Dropping the tasks removes their spill files.
+    runtime.shutdown_timeout(Duration::from_secs(2));
+    outcome
+}
+
+/// Logs our own warnings, or what `RUST_LOG` asks for.
+fn log_to_stderr() {
+    let asked = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
+    let targets = asked.and_then(|targets| targets.parse().ok()).unwrap_or_else(|| {
+        Targets::new()
+            .with_target("datafusion_iceberg_changes", Level::WARN)
+            .with_target("iceberg_changes", Level::WARN)
+    });
+    let terminal = std::io::stderr().is_terminal();
+    let stderr = move || {
+        let mut stderr = std::io::stderr();
+        if terminal {
+            // Takes the line from the progress display.
+            stderr.write_all(b"\r\x1b[2K").ok();
+        }
+        stderr
+    };
+    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_ansi(false);
+    let lines = lines.with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(targets).init();
+}

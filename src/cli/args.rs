@@ -1,0 +1,231 @@
+//! The command's flags and help.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use datafusion_iceberg_changes::{ChangesOptions, Deletes, Dialect, Shape};
+
+use crate::failure::{Failure, Result};
+use crate::output::Format;
+
+const EXAMPLES: &str = "\
+Examples:
+  iceberg-changes log ./warehouse/shop/orders
+  iceberg-changes read ./warehouse/shop/orders --from main~1 --events --key id --format diff
+  iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
+  iceberg-changes sql \"SELECT * FROM changes('t', 'main~3')\" --table t=s3://lake/shop/orders
+
+Exit codes: 0 done, 1 error, 2 wrong flags, 3 needs full reload.";
+
+const SQL_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes sql \"SELECT * FROM changes('./orders', 'main~1')\"
+  iceberg-changes sql \"SELECT * FROM snapshots('shop.orders')\" --catalog prod
+  iceberg-changes sql \"SELECT * FROM change_events('t', NULL, key => 'id')\" \\
+      --table t=s3://lake/shop/orders --format parquet > events.parquet";
+
+const READ_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes read ./orders --from main~1 --events --key id --format diff
+  iceberg-changes read prod.shop.orders --from '2025-06-01 12:00' --net --format csv
+  iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
+
+A bound is a snapshot id, a branch or tag, main~2, seq:41 or a time (UTC unless zoned).";
+
+const LOG_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes log ./orders
+  iceberg-changes log shop.orders --catalog prod --format jsonl";
+
+/// An exact change feed for Apache Iceberg tables
+#[derive(Parser)]
+#[command(name = "iceberg-changes", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a query with changes(), change_events(), change_plan() and snapshots()
+    #[command(after_help = SQL_EXAMPLES)]
+    Sql(SqlArgs),
+    /// Write a table's changes in apply order, once or as they are committed
+    #[command(after_help = READ_EXAMPLES)]
+    Read(Box<ReadArgs>),
+    /// List a table's snapshots, newest first
+    #[command(after_help = LOG_EXAMPLES)]
+    Log(LogArgs),
+}
+
+#[derive(Args)]
+pub struct SqlArgs {
+    /// One SQL statement
+    #[arg(allow_hyphen_values = true)]
+    pub query: String,
+    /// [default: table on a terminal, else jsonl]
+    #[arg(long, ignore_case = true)]
+    pub format: Option<Format>,
+    #[command(flatten)]
+    pub session: SessionArgs,
+}
+
+#[derive(Args)]
+pub struct LogArgs {
+    /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
+    pub table: String,
+    /// [default: table on a terminal, else jsonl]
+    #[arg(long, ignore_case = true)]
+    pub format: Option<Format>,
+    #[command(flatten)]
+    pub session: SessionArgs,
+}
+
+#[derive(Args)]
+pub struct ReadArgs {
+    /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
+    pub table: String,
+    /// Start after this bound [default: the empty table]
+    #[arg(long, value_name = "BOUND", allow_negative_numbers = true)]
+    pub from: Option<String>,
+    /// End at this bound, or follow this branch [default: main]
+    #[arg(long, value_name = "BOUND", allow_negative_numbers = true)]
+    pub to: Option<String>,
+    /// Resume from this file, which overrides --from, and replace it after each step
+    #[arg(long, value_name = "FILE")]
+    pub cursor: Option<PathBuf>,
+    /// Wait for new commits until SIGINT or SIGTERM
+    #[arg(long, short)]
+    pub follow: bool,
+    /// How often to look for new commits, as in 500ms, 5s or 1m
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration, requires = "follow")]
+    pub poll_interval: Duration,
+    /// Run this shell command on each step's rows; the cursor moves only if it exits with 0
+    #[arg(long, value_name = "COMMAND")]
+    pub exec: Option<String>,
+    /// Retries in a row after a store or catalog failure [default: 5, or 20 with --follow]
+    #[arg(long, value_name = "N")]
+    pub retries: Option<usize>,
+    /// [default: table on a terminal, else jsonl]
+    #[arg(long, ignore_case = true)]
+    pub format: Option<Format>,
+    #[command(flatten)]
+    pub feed: FeedArgs,
+    #[command(flatten)]
+    pub session: SessionArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Feed options")]
+pub struct FeedArgs {
+    /// One row per event, with `before` and `after`
+    #[arg(long)]
+    pub events: bool,
+    /// Pair a step's delete and insert with equal values in these columns into an update
+    #[arg(long, value_name = "A,B")]
+    key: Option<String>,
+    /// Pair updates by --key, else the table's identifier fields, else v3 row ids
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    updates: Option<bool>,
+    /// One step for the whole window
+    #[arg(long)]
+    net: bool,
+    /// Watch and output only these columns
+    #[arg(long, value_name = "A,B")]
+    columns: Option<String>,
+    /// Watch only the rows where this SQL predicate is true
+    #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
+    filter: Option<String>,
+    /// Equality deletes as whole `rows`, or as their `keys` alone
+    #[arg(long, value_name = "rows|keys", default_value = "rows")]
+    deletes: Deletes,
+    /// The names of the change columns and labels
+    #[arg(long, value_name = "iceberg|spark", default_value = "iceberg")]
+    dialect: Dialect,
+}
+
+impl FeedArgs {
+    pub fn options(&self) -> Result<ChangesOptions> {
+        let names = |list: &Option<String>| {
+            let names = list.as_deref().map(ChangesOptions::split_names).transpose();
+            names.map_err(|error| Failure::WrongFlags(error.to_string()))
+        };
+        let mut options = ChangesOptions::new()
+            .with_net(self.net)
+            .with_deletes(self.deletes)
+            .with_dialect(self.dialect)
+            .with_shape(if self.events { Shape::Events } else { Shape::Rows });
+        options.key = names(&self.key)?;
+        options.columns = names(&self.columns)?;
+        options.updates = self.updates;
+        options.filter = self.filter.clone();
+        Ok(options)
+    }
+}
+
+/// Where tables are found, and what reading them may use.
+#[derive(Args)]
+#[command(next_help_heading = "Tables and resources")]
+pub struct SessionArgs {
+    /// Name a table's folder, metadata file or URL (repeatable)
+    #[arg(long = "table", value_name = "NAME=PATH_OR_URL")]
+    tables: Vec<String>,
+    /// The catalog for NAMESPACE.TABLE, from .pyiceberg.yaml or PYICEBERG_CATALOG__NAME__…
+    #[arg(long, value_name = "NAME")]
+    pub catalog: Option<String>,
+    /// A catalog or store property, such as uri=… or s3.endpoint=… (repeatable)
+    #[arg(long = "property", value_name = "KEY=VALUE")]
+    properties: Vec<String>,
+    /// Spill to disk beyond this much memory, as in 512M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory_limit: Option<usize>,
+}
+
+impl SessionArgs {
+    pub fn tables(&self) -> Result<Vec<(&str, &str)>> {
+        pairs(&self.tables, "--table takes NAME=PATH_OR_URL")
+    }
+
+    pub fn properties(&self) -> Result<Vec<(&str, &str)>> {
+        pairs(&self.properties, "--property takes KEY=VALUE")
+    }
+}
+
+/// Parsed here and not by clap, whose errors would quote a mistyped secret.
+fn pairs<'a>(arguments: &'a [String], usage: &str) -> Result<Vec<(&'a str, &'a str)>> {
+    let pair = |argument: &'a String| argument.split_once('=').filter(|(key, _)| !key.is_empty());
+    let pairs: Option<_> = arguments.iter().map(pair).collect();
+    pairs.ok_or_else(|| Failure::WrongFlags(usage.to_owned()))
+}
+
+/// A positive number, and the unit after it in lower case.
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = text.trim()[number.len()..].to_lowercase();
+    let number: f64 = number.trim().parse().ok()?;
+    (number > 0.0).then_some((number, unit))
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let bytes = quantity(text).and_then(|(number, unit)| {
+        let prefix = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
+        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+        Some((number * 1024_f64.powi(power as i32)) as usize)
+    });
+    bytes.ok_or("expected a size such as 512M or 2G")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let duration = quantity(text).and_then(|(number, unit)| {
+        let seconds = match unit.as_str() {
+            "ms" => 0.001,
+            "" | "s" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            _ => return None,
+        };
+        Duration::try_from_secs_f64(number * seconds).ok()
+    });
+    duration.ok_or("expected a time such as 500ms, 5s or 1m")
+}

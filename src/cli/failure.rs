@@ -1,0 +1,96 @@
+//! Why a command did not finish: one plain message, and an exit code.
+
+use std::any::Any;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+use datafusion_iceberg_changes::Error;
+use parquet::errors::ParquetError;
+
+use crate::output::escape_controls;
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub enum Failure {
+    Error(String),
+    WrongFlags(String),
+    NeedsFullReload(String),
+    /// The reader of stdout has gone, as `head` does.
+    ClosedPipe,
+}
+
+impl Failure {
+    pub fn from_panic(panic: Box<dyn Any + Send>) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Failure::Error(format!("internal error ({text}); please report it"))
+    }
+
+    pub fn report(self) -> ExitCode {
+        let (code, message) = match self {
+            Failure::ClosedPipe => return ExitCode::FAILURE,
+            Failure::Error(message) => (1, message),
+            Failure::WrongFlags(message) => (2, message),
+            Failure::NeedsFullReload(message) => (3, message),
+        };
+        writeln!(io::stderr(), "error: {}", escape_controls(&message, &['\n'])).ok();
+        ExitCode::from(code)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NeedsFullReload(detail) => Failure::NeedsFullReload(detail.to_string()),
+            Error::Engine(error) => Failure::Error(plain_message(&error)),
+            error => Failure::Error(error.to_string()),
+        }
+    }
+}
+
+fn plain_message(error: &DataFusionError) -> String {
+    match error.find_root() {
+        DataFusionError::Plan(message) | DataFusionError::Execution(message) => message.clone(),
+        DataFusionError::SQL(error, _) => error.to_string(),
+        root => root.strip_backtrace(),
+    }
+}
+
+impl From<DataFusionError> for Failure {
+    fn from(error: DataFusionError) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Failure::ClosedPipe,
+            _ => Failure::Error(format!("cannot write the output: {error}")),
+        }
+    }
+}
+
+impl From<ArrowError> for Failure {
+    fn from(error: ArrowError) -> Self {
+        match error {
+            ArrowError::IoError(_, error) => error.into(),
+            error => Failure::Error(error.to_string()),
+        }
+    }
+}
+
+impl From<ParquetError> for Failure {
+    fn from(error: ParquetError) -> Self {
+        match error {
+            ParquetError::External(cause) => match cause.downcast::<io::Error>() {
+                Ok(error) => (*error).into(),
+                Err(cause) => Failure::Error(cause.to_string()),
+            },
+            error => Failure::Error(error.to_string()),
+        }
+    }
+}
