@@ -5,6 +5,7 @@ mod buckets;
 mod difference;
 mod explain;
 mod filters;
+mod group;
 mod job;
 mod key_search;
 mod keys;
@@ -18,7 +19,12 @@ mod rewrite;
 mod rows;
 mod schedule;
 mod shelves;
+mod shuffle;
 
 pub(crate) use filters::{Conjunct, Filters, Rule};
-pub(crate) use job::{Job, Query};
+#[cfg(feature = "proto")]
+pub(crate) use job::Job;
+pub(crate) use job::{Operators, Query};
 pub(crate) use operator::{ChangesExec, Ordered};
+#[cfg(feature = "proto")]
+pub(crate) use shuffle::DifferenceExec;

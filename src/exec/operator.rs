@@ -4,35 +4,26 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
-use arrow::compute::SortOptions;
+use arrow::datatypes::SchemaRef;
 use async_stream::try_stream;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr::{EquivalenceProperties, PhysicalSortExpr};
-use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::metrics::{
     BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
-};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::stream::{BoxStream, select_all};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
-use super::Query;
-use super::explain::decisions;
-use super::job::{Job, reader};
+use super::job::{Job, Role, reader};
 use super::label::Labeller;
-use super::partition::{self, Phased};
+use super::partition::{self, Phased, Task};
 use super::resources::{Cores, Resources, ahead, parallelism};
 use super::rows::{RowSource, Sieve};
-use super::schedule::schedule;
-use crate::model::{Error, Label, Metrics, Pairing, Result, Side};
-use crate::plan::{DeltaPlan, Window};
-use crate::read::Layouts;
+use super::shuffle::read_shares;
+use crate::model::{Error, Metrics, Result, Side};
 use crate::storage::{Cache, Files};
 
 /// The most that decoded position delete files take while a query runs.
@@ -56,52 +47,13 @@ pub(crate) struct ChangesExec {
     shared: OnceLock<(Arc<Cores>, Arc<Cache>)>,
 }
 
-impl Job {
-    pub fn new(query: Query, window: &Window, plan: &DeltaPlan, context: &TaskContext) -> Self {
-        Job {
-            table: plan.table.clone(),
-            decisions: decisions(&query, plan),
-            layouts: Arc::new(Layouts::of(&window.table.metadata)),
-            equality_runs: plan.equality_runs.iter().cloned().map(Arc::new).collect(),
-            partitions: schedule(plan, &window.commits(), parallelism(context)),
-            query,
-        }
-    }
-
-    /// A leaf's properties: every partition has its steps in order, and in each deletes first.
-    pub(super) fn properties(&self, partitions: usize) -> Result<Arc<PlanProperties>> {
-        let Query { output, projection, .. } = &self.query;
-        let schema = Arc::new(output.schema().project(projection)?);
-        // Format v1 gives every commit the sequence number 0.
-        let versions_differ =
-            self.partitions.iter().flatten().all(|work| work.commit.sequence_number > 0);
-        let step = output
-            .position(Label::Ordinal)
-            .or(output.position(Label::Version).filter(|_| versions_differ));
-        let change_type =
-            output.position(Label::ChangeType).filter(|_| output.pairing == Pairing::None);
-        let ordering = [step, change_type].into_iter().map_while(|column| {
-            let at = projection.iter().position(|other| Some(*other) == column)?;
-            let options = SortOptions { descending: false, nulls_first: false };
-            Some(PhysicalSortExpr::new(Arc::new(Column::new(schema.field(at).name(), at)), options))
-        });
-        let ordering = ordering.collect_vec();
-        Ok(Arc::new(PlanProperties::new(
-            EquivalenceProperties::new_with_orderings(schema, [ordering]),
-            Partitioning::UnknownPartitioning(partitions),
-            EmissionType::Incremental,
-            Boundedness::Bounded,
-        )))
-    }
-}
-
 impl ChangesExec {
     /// The counters of `files` are shown as those of planning.
     pub fn new(job: Arc<Job>, files: Files) -> Result<Self> {
         let metrics = ExecutionPlanMetricsSet::new();
         files.metrics.publish(&metrics, None);
         Ok(Self {
-            properties: job.properties(job.partitions.len())?,
+            properties: job.properties(job.partitions.len().max(1))?,
             job,
             files,
             metrics,
@@ -109,11 +61,7 @@ impl ChangesExec {
         })
     }
 
-    pub(super) fn source(
-        &self,
-        partition: usize,
-        context: Arc<TaskContext>,
-    ) -> Result<Arc<RowSource>> {
+    fn source(&self, partition: usize, context: Arc<TaskContext>) -> Result<Arc<RowSource>> {
         let metrics = Metrics::default();
         metrics.publish(&self.metrics, Some(partition));
         let shared =
@@ -133,16 +81,12 @@ impl ChangesExec {
     }
 
     fn run(&self, partition: usize, context: Arc<TaskContext>) -> Result<Phased> {
-        let works = self
-            .job
-            .partitions
-            .get(partition)
-            .ok_or_else(|| Error::bug("there is no such partition"))?;
-        Ok(partition::run(
-            &self.source(partition, context)?,
-            Arc::new(Labeller::new(&self.job.query)?),
-            works,
-        ))
+        let works = self.job.partitions.get(partition).map_or(&[][..], Vec::as_slice);
+        let source = self.source(partition, context)?;
+        Ok(match self.job.role {
+            Role::Read => read_shares(Task::all(&source, works)),
+            _ => partition::run(&source, Arc::new(Labeller::new(&self.job.query)?), works),
+        })
     }
 
     /// All partitions as one stream in apply order, with an end for each of the `steps` steps.
@@ -164,7 +108,7 @@ impl ChangesExec {
                 }
                 for _phase in Side::BOTH {
                     let mut batches = select_all(busy.iter_mut().map(|stream| until_end_of_phase(stream)));
-                    while let Some(batch) = batches.try_next().await? {
+                    while let Some(batch) = batches.try_next().await.map_err(|error| error.in_table(&job.table))? {
                         yield Ordered::Rows(batch);
                     }
                 }
@@ -177,9 +121,33 @@ impl ChangesExec {
 fn until_end_of_phase(partition: &mut Phased) -> BoxStream<'_, Result<RecordBatch>> {
     Box::pin(try_stream! {
         while let Some(batch) = partition.try_next().await?.ok_or_else(|| Error::bug("a partition ended early"))? {
-            yield batch;
+            if batch.num_rows() > 0 {
+                yield batch;
+            }
         }
     })
+}
+
+/// A partition's `batches` as DataFusion takes them, up to the query's limit.
+pub(super) fn output_stream(
+    job: &Job,
+    schema: SchemaRef,
+    mut batches: Phased,
+    metrics: &ExecutionPlanMetricsSet,
+    partition: usize,
+) -> SendableRecordBatchStream {
+    let (table, baseline) = (job.table.clone(), BaselineMetrics::new(metrics, partition));
+    let mut left = job.query.limit.filter(|_| job.role.is_last()).unwrap_or(usize::MAX);
+    let limited = try_stream! {
+        while left > 0 {
+            let Some(item) = batches.try_next().await.map_err(|error| error.in_table(&table))? else { break };
+            let Some(batch) = item.filter(|batch| batch.num_rows() > 0) else { continue };
+            let batch = batch.slice(0, batch.num_rows().min(left));
+            left -= batch.num_rows();
+            yield batch.record_output(&baseline);
+        }
+    };
+    Box::pin(RecordBatchStreamAdapter::new(schema, limited.boxed()))
 }
 
 impl ExecutionPlan for ChangesExec {
@@ -207,19 +175,13 @@ impl ExecutionPlan for ChangesExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> DataFusionResult<SendableRecordBatchStream> {
-        let mut batches = self.run(partition, context)?;
-        let baseline = BaselineMetrics::new(&self.metrics, partition);
-        let mut left = self.job.query.limit.unwrap_or(usize::MAX);
-        let limited = try_stream! {
-            while left > 0 {
-                let Some(item) = batches.try_next().await? else { break };
-                let Some(batch) = item else { continue };
-                let batch = batch.slice(0, batch.num_rows().min(left));
-                left -= batch.num_rows();
-                yield batch.record_output(&baseline);
-            }
-        };
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), limited.boxed())))
+        Ok(output_stream(
+            &self.job,
+            self.schema(),
+            self.run(partition, context)?,
+            &self.metrics,
+            partition,
+        ))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

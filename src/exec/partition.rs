@@ -11,13 +11,14 @@ use tracing::Instrument;
 
 use super::difference::{Changes, difference};
 use super::filters::{Predicate, column_names};
+use super::group::Group;
 use super::label::{Kind, Labeller};
 use super::lookup::Lookup;
-use super::rewrite::read_side_by_side;
+use super::rewrite::{Guided, read_side_by_side};
 use super::rows::{Input, RowSource};
 use super::schedule::{Part, Work};
 use super::shelves::{Shelf, Shelves};
-use crate::model::{ChangeType, Keep, Result, Side};
+use crate::model::{ChangeType, Keep, Metrics, Result, Side};
 use crate::plan::{Commit, FileChange};
 use crate::read::{Batches, ContentFile, Selection};
 
@@ -55,13 +56,16 @@ impl Task {
     }
 
     /// By [`Side`], the files of `group` that turn out to have changed rows.
-    pub async fn inputs(&self, group: &[FileChange]) -> Result<[Vec<Input>; 2]> {
-        let resolving = group.iter().map(|change| self.changed(change)).collect_vec();
-        let mut resolving = stream::iter(resolving).buffered(FILES_AT_ONCE).boxed();
-        let mut inputs: [Vec<Input>; 2] = Default::default();
-        while let Some(sides) = resolving.try_next().await? {
-            for (inputs, input) in inputs.iter_mut().zip(sides) {
-                inputs.extend(Some(input).filter(|input| !input.rows.is_empty()));
+    pub async fn inputs(&self, group: &Group) -> Result<[Vec<Guided>; 2]> {
+        let resolving = group.changes().map(|change| self.changed(change)).collect_vec();
+        let resolved: Vec<_> =
+            stream::iter(resolving).buffered(FILES_AT_ONCE).boxed().try_collect().await?;
+        let mut inputs: [Vec<Guided>; 2] = Default::default();
+        for (sides, (_, bounds)) in resolved.into_iter().zip(&group.files) {
+            for (inputs, input) in
+                inputs.iter_mut().zip(sides).filter(|(_, input)| !input.rows.is_empty())
+            {
+                inputs.push((input, bounds.clone()));
             }
         }
         Ok(inputs)
@@ -98,9 +102,9 @@ impl Task {
         self.source.resources.chain((0..self.work.streamed[side as usize].len()).map(read))
     }
 
-    fn streamed_inputs(&self, side: Side, inputs: Vec<Input>) -> Batches {
+    fn streamed_inputs(&self, side: Side, inputs: Vec<Guided>) -> Batches {
         let source = self.source.clone();
-        let reads = inputs.into_iter().map(move |input| {
+        let reads = inputs.into_iter().map(move |(input, _)| {
             (input.file.size, source.read(input, &source.streamed[side as usize]))
         });
         self.source.resources.chain(reads)
@@ -110,18 +114,16 @@ impl Task {
 /// Turns changed rows into output batches.
 #[derive(Clone)]
 pub(super) struct Emitter {
-    pub source: Arc<RowSource>,
+    pub metrics: Metrics,
     pub labeller: Arc<Labeller>,
     pub commit: Commit,
 }
 
 impl Emitter {
     fn emit(&self, kind: Kind<'static>, rows: Batches) -> Phased {
-        let Emitter { source, labeller, commit } = self.clone();
-        rows.map(move |rows| {
-            labeller.label(&commit, kind, &rows?, false, &source.resources.metrics).map(Some)
-        })
-        .boxed()
+        let Emitter { metrics, labeller, commit } = self.clone();
+        rows.map(move |rows| labeller.label(&commit, kind, &rows?, false, &metrics).map(Some))
+            .boxed()
     }
 
     fn unpaired(&self, side: Side, rows: Batches) -> Phased {
@@ -146,8 +148,8 @@ impl Emitter {
 
     /// The rows of an equality delete file as key-only deletes. A conjunct of the `filter`
     /// option drops one only if it reads nothing but the key.
-    fn keys(&self, file: Arc<ContentFile>) -> Phased {
-        let Emitter { source, labeller, commit } = self.clone();
+    fn keys(&self, source: Arc<RowSource>, file: Arc<ContentFile>) -> Phased {
+        let Emitter { metrics, labeller, commit } = self.clone();
         Box::pin(try_stream! {
             let (query, key) = (&source.job.query, file.equality_ids().unwrap_or_default());
             let columns = query.output.columns.iter().filter(|column| key.contains(&column.id));
@@ -159,7 +161,7 @@ impl Emitter {
             let mut batches = source.reader.scan(file.clone(), None, selection);
             while let Some(batch) = batches.try_next().await? {
                 let batch = judging.iter().try_fold(batch, |batch, predicate| predicate.filter(&batch, Keep::IfTrue))?;
-                yield Some(labeller.label(&commit, Kind::Keys(key), &batch, is_unjudged, &source.resources.metrics)?);
+                yield Some(labeller.label(&commit, Kind::Keys(key), &batch, is_unjudged, &metrics)?);
             }
         })
     }
@@ -168,22 +170,13 @@ impl Emitter {
 pub(super) fn run(source: &Arc<RowSource>, labeller: Arc<Labeller>, works: &[Arc<Work>]) -> Phased {
     let steps = Task::all(source, works).into_iter().map(move |task| {
         let emitter = Emitter {
-            source: task.source.clone(),
+            metrics: task.source.resources.metrics.clone(),
             labeller: labeller.clone(),
             commit: task.work.commit,
         };
         (task.work.bytes, phases(task, emitter).try_flatten().boxed())
     });
-    let table = source.job.table.clone();
-    let has_rows = |item: &Option<RecordBatch>| {
-        std::future::ready(item.as_ref().is_none_or(|batch| batch.num_rows() > 0))
-    };
-    source
-        .resources
-        .chain(steps)
-        .try_filter(has_rows)
-        .map_err(move |error| error.in_table(&table))
-        .boxed()
+    source.resources.chain(steps)
 }
 
 /// The streams that make up a task's output. Each is read to its end before the next is made.
@@ -192,7 +185,7 @@ fn phases(task: Task, emitter: Emitter) -> BoxStream<'static, Result<Phased>> {
     Box::pin(try_stream! {
         let Task { source, work, .. } = &task;
         let resources = &source.resources;
-        let keys = work.key_deletes.iter().map(|file| (file.size, emitter.keys(file.clone()))).collect_vec();
+        let keys = work.key_deletes.iter().map(|file| (file.size, emitter.keys(source.clone(), file.clone()))).collect_vec();
         yield resources.chain(keys.into_iter());
         yield emitter.unpaired(Side::Delete, task.streamed_parts(Side::Delete));
 
@@ -208,11 +201,11 @@ fn phases(task: Task, emitter: Emitter) -> BoxStream<'static, Result<Phased>> {
                 continue;
             }
             let changes = changes.get_or_insert_with(|| Changes::new(resources));
-            let span = tracing::debug_span!("compare", step = work.commit.ordinal, files = group.len());
+            let span = tracing::debug_span!("compare", step = work.commit.ordinal, files = group.files.len());
             let compare = async {
                 let [lost, gained] = Shelves::array(resources);
                 let rows = [carried.take().unwrap_or(lost), gained];
-                read_side_by_side(source, [old, new], &rows).await?;
+                read_side_by_side(source, group.guide, [old, new], &rows).await?;
                 difference(resources, &source.job.query.output, rows, changes).await
             };
             compare.instrument(span).await?;

@@ -17,61 +17,53 @@ use super::resources::ahead;
 use super::rows::{Input, RowSource};
 use super::shelves::Shelf;
 use crate::model::{Result, Side, Summary, Value};
-use crate::plan::{Guide, guide};
+
+/// Rows of a file, with its bounds of its group's guide column.
+pub(super) type Guided = (Input, Summary);
 
 /// Puts the rows of `inputs` on `unmatched`, both by [`Side`], less some that are equal on both.
 pub(super) async fn read_side_by_side(
     source: &Arc<RowSource>,
-    inputs: [Vec<Input>; 2],
+    guide: Option<usize>,
+    inputs: [Vec<Guided>; 2],
     unmatched: &[Shelf; 2],
 ) -> Result<()> {
-    let is_large = |input: &Input| input.rows.len() >= source.resources.batch_size as u64;
+    let is_large = |(input, _): &Guided| input.rows.len() >= source.resources.batch_size as u64;
     let [(old, small_old), (new, small_new)] = inputs.map(|inputs| {
         inputs
             .into_iter()
-            .sorted_by_key(|input| Reverse(input.rows.len()))
+            .sorted_by_key(|(input, _)| Reverse(input.rows.len()))
             .partition::<Vec<_>, _>(is_large)
     });
-    let guide = guide(
-        &old.iter().map(|input| &*input.file).collect_vec(),
-        &source.job.query.output.columns,
-    );
-    let bounds =
-        |input: &Input| guide.as_ref().map_or(Summary::UNKNOWN, |guide| guide.summary(&input.file));
-    let unclaimed = Mutex::new(old.into_iter().map(|input| (bounds(&input), input)).collect());
-    let old = Arc::new(OldFiles { guide, unclaimed });
-
+    let old = Arc::new(OldFiles { guide, unclaimed: Mutex::new(old) });
     let lanes = new
         .into_iter()
-        .map(|new| (new.file.size, lane(source.clone(), new, old.clone(), unmatched.clone())));
+        .map(|new| (new.0.file.size, lane(source.clone(), new, old.clone(), unmatched.clone())));
     source.resources.run_all(lanes.collect()).await?;
 
-    let unclaimed = std::mem::take(&mut *old.unclaimed.lock()).into_iter().map(|(_, input)| input);
-    let rest = unclaimed.chain(small_old).map(|input| (Side::Delete, input));
-    let rest = rest.chain(small_new.into_iter().map(|input| (Side::Insert, input))).map(
-        |(side, input)| {
-            let (size, shelf) = (input.file.size, unmatched[side as usize].clone());
-            (
-                size,
-                source
-                    .read(input, &source.compared)
-                    .try_for_each(move |batch| std::future::ready(shelf.push(batch))),
-            )
-        },
-    );
+    let unclaimed = std::mem::take(&mut *old.unclaimed.lock());
+    let rest = [(Side::Delete, unclaimed), (Side::Delete, small_old), (Side::Insert, small_new)];
+    let rest = rest
+        .into_iter()
+        .flat_map(|(side, inputs)| inputs.into_iter().map(move |(input, _)| (side, input)));
+    let rest = rest.map(|(side, input)| {
+        let (size, shelf) = (input.file.size, unmatched[side as usize].clone());
+        let batches = source.read(input, &source.compared);
+        (size, batches.try_for_each(move |batch| std::future::ready(shelf.push(batch))))
+    });
     source.resources.run_all(rest.collect()).await
 }
 
 struct OldFiles {
-    guide: Option<Guide>,
-    unclaimed: Mutex<Vec<(Summary, Input)>>,
+    guide: Option<usize>,
+    unclaimed: Mutex<Vec<Guided>>,
 }
 
 impl OldFiles {
     /// Takes the old file that `rows` of the file `new` most likely came from.
     fn claim(&self, new: &Summary, rows: &RecordBatch) -> Option<Input> {
         let value = |row| {
-            let column = rows.column(self.guide.as_ref()?.column);
+            let column = rows.column(self.guide?);
             Value::from_scalar(&ScalarValue::try_from_array(column, row).ok()?)
         };
         let mut unclaimed = self.unclaimed.lock();
@@ -80,24 +72,22 @@ impl OldFiles {
             let holding = unclaimed
                 .iter()
                 .enumerate()
-                .filter(|(_, (old, _))| old.orderings(value.as_ref()).equal);
+                .filter(|(_, (_, old))| old.orderings(value.as_ref()).equal);
             // Where bounds overlap, as of random ids, a copy still shares its bounds with its origin.
             holding
-                .min_by_key(|(_, (old, _))| (old.lower != new.lower, old.upper != new.upper))
+                .min_by_key(|(_, (_, old))| (old.lower != new.lower, old.upper != new.upper))
                 .map(|(at, _)| at)
         })?;
-        Some(unclaimed.remove(at).1)
+        Some(unclaimed.remove(at).0)
     }
 }
 
 async fn lane(
     source: Arc<RowSource>,
-    new: Input,
+    (new, bounds): Guided,
     old_files: Arc<OldFiles>,
     unmatched: [Shelf; 2],
 ) -> Result<()> {
-    let bounds =
-        old_files.guide.as_ref().map_or(Summary::UNKNOWN, |guide| guide.summary(&new.file));
     let mut aligner = Aligner::new(unmatched.clone(), source.resources.metrics.clone());
     let mut new = source.read(new, &source.compared);
     let mut old = stream::empty().boxed();

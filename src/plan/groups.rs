@@ -30,7 +30,7 @@ pub(super) fn independent(
     for column in columns.iter().take(COLUMNS_TRIED) {
         let split = |group: Vec<FileChange>| match group.len() > 1 && has_both_sides(&group) {
             true => by_bounds(
-                group.into_iter().map(|change| (summary(&change.file, column), change)).collect(),
+                group.into_iter().map(|change| (bounds_of(&change.file, column), change)).collect(),
             ),
             false => vec![group],
         };
@@ -39,7 +39,7 @@ pub(super) fn independent(
     groups
 }
 
-fn summary(file: &ContentFile, column: &NestedFieldRef) -> Summary {
+pub(crate) fn bounds_of(file: &ContentFile, column: &NestedFieldRef) -> Summary {
     column
         .field_type
         .as_primitive_type()
@@ -101,30 +101,17 @@ fn by_bounds<T>(mut items: Vec<(Summary, T)>) -> Vec<Vec<T>> {
     groups
 }
 
-/// A column whose bounds hint at which old file a rewritten row came from.
-pub(crate) struct Guide {
-    /// Its index among the columns offered.
-    pub column: usize,
-    field: NestedFieldRef,
-}
-
-impl Guide {
-    pub fn summary(&self, file: &ContentFile) -> Summary {
-        summary(file, &self.field)
-    }
-}
-
-/// The one of `columns` whose bounds tell the `files` apart best, if any does.
-pub(crate) fn guide(files: &[&ContentFile], columns: &[NestedFieldRef]) -> Option<Guide> {
+/// The index of the one of `columns` whose bounds tell the `files` apart best, if any does.
+pub(crate) fn most_telling(files: &[&ContentFile], columns: &[NestedFieldRef]) -> Option<usize> {
     let scored = columns.iter().take(COLUMNS_TRIED).enumerate().map(|(column, field)| {
         let bounds = files
             .iter()
-            .map(|file| Summary { may_have_nulls: false, ..summary(file, field) })
+            .map(|file| Summary { may_have_nulls: false, ..bounds_of(file, field) })
             .collect_vec();
         let distinct = bounds.iter().filter_map(|bounds| bounds.lower.as_ref()).unique().count();
         let apart = by_bounds(bounds.into_iter().map(|bounds| (bounds, ())).collect()).len();
-        ((apart, distinct), Guide { column, field: field.clone() })
+        ((apart, distinct), column)
     });
     let best = scored.rev().max_by_key(|(score, _)| *score);
-    best.filter(|((_, distinct), _)| *distinct > 1).map(|(_, guide)| guide)
+    best.filter(|((_, distinct), _)| *distinct > 1).map(|(_, column)| column)
 }

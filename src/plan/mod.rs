@@ -15,6 +15,6 @@ pub use delta_plan::{
     Strategy,
 };
 pub(crate) use equality::EqualityIndex;
-pub(crate) use groups::{Guide, guide};
+pub(crate) use groups::{bounds_of, most_telling};
 pub(crate) use planner::{Pushdown, plan};
 pub(crate) use window::{Bounds, Commit, Window};

@@ -11,7 +11,7 @@ use crate::model::{Bound, Error, Result, promotes};
 use crate::storage::{LoadedTable, Snapshot};
 
 /// The values that a step's rows are labelled with.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Commit {
     pub ordinal: i32,
     pub snapshot_id: i64,

@@ -19,7 +19,7 @@ use iceberg::spec::{NestedFieldRef, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
 use super::expressions::{is_self_contained, parse_filter, prepare};
-use crate::exec::{ChangesExec, Conjunct, Filters, Job, Ordered, Query, Rule};
+use crate::exec::{Conjunct, Filters, Operators, Ordered, Query, Rule};
 use crate::model::{
     Bound, ChangesOptions, Error, Output, Pairing, Result, Shape, arrow_schema, printable, promotes,
 };
@@ -56,7 +56,9 @@ pub struct ChangesTableProvider {
     /// How the filters that DataFusion pushes down treat deletes.
     pub(crate) pushed: Rule,
     /// Whether this is the provider of a scan made by [`Self::named_scan`].
-    is_named: bool,
+    pub(crate) is_named: bool,
+    /// Whether its partitions may run on different machines.
+    pub(crate) is_distributed: bool,
 }
 
 /// A request, bound to a schema of its table.
@@ -157,8 +159,8 @@ impl ChangesTableProvider {
         &self,
         session: &dyn Session,
     ) -> Result<(Arc<DeltaPlan>, BoxStream<'static, Result<Ordered>>)> {
-        let (plan, exec) = self.prepare(session, None, &[], None).await?;
-        let stream = exec.in_apply_order(plan.steps.len(), session.task_ctx())?;
+        let (plan, operators) = self.prepare(session, None, &[], None).await?;
+        let stream = operators.changes.in_apply_order(plan.steps.len(), session.task_ctx())?;
         Ok((Arc::new(plan), stream))
     }
 
@@ -168,7 +170,7 @@ impl ChangesTableProvider {
         projection: Option<&Vec<usize>>,
         pushed: &[Expr],
         limit: Option<usize>,
-    ) -> Result<(DeltaPlan, ChangesExec)> {
+    ) -> Result<(DeltaPlan, Operators)> {
         let feed = &self.feed;
         let table_columns = feed.table_schema.as_struct().fields().to_vec();
         let watch = feed
@@ -196,8 +198,8 @@ impl ChangesTableProvider {
             let window = Window::resolve(&table, &feed.bounds, feed.options.net)?;
             feed.check(&window)?;
             let plan = query.plan(&window, &context).await?;
-            let job = Job::new(query, &window, &plan, &context);
-            Ok((plan, ChangesExec::new(Arc::new(job), table.files.clone())?))
+            let operators = Operators::new(query, &window, &plan, &context, self.is_distributed)?;
+            Ok((plan, operators))
         };
         planning.await.map_err(|error: Error| error.in_table(table.name()))
     }
@@ -225,7 +227,13 @@ impl ChangesTableProvider {
 
 impl From<Feed> for ChangesTableProvider {
     fn from(feed: Feed) -> Self {
-        Self { feed: Arc::new(feed), moved: vec![], pushed: Rule::KeepDeletes, is_named: false }
+        Self {
+            feed: Arc::new(feed),
+            moved: vec![],
+            pushed: Rule::KeepDeletes,
+            is_named: false,
+            is_distributed: false,
+        }
     }
 }
 
@@ -335,6 +343,6 @@ impl TableProvider for ChangesTableProvider {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(self.prepare(session, projection, filters, limit).await?.1))
+        Ok(self.prepare(session, projection, filters, limit).await?.1.into_plan()?)
     }
 }

@@ -1,0 +1,83 @@
+//! Files whose rows are compared, with a hint at which new file continues which old ones.
+
+use std::cmp::Reverse;
+
+use iceberg::spec::NestedFieldRef;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Side, Summary};
+use crate::plan::{FileChange, bounds_of, most_telling};
+
+/// Opening a file costs about as much as reading this many bytes.
+pub(super) const OPENING_BYTES: u64 = 32 << 10;
+
+pub(super) fn cost<'a>(changes: impl IntoIterator<Item = &'a FileChange>) -> u64 {
+    changes
+        .into_iter()
+        .fold(0, |sum, change| sum.saturating_add(change.file.size).saturating_add(OPENING_BYTES))
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Group {
+    /// The output column whose bounds tell the old files apart best, if any does.
+    pub guide: Option<usize>,
+    /// Each file with its bounds of that column.
+    pub files: Vec<(FileChange, Summary)>,
+}
+
+impl Group {
+    pub fn new(changes: Vec<FileChange>, columns: &[NestedFieldRef]) -> Self {
+        let old = changes
+            .iter()
+            .filter(|change| change.may_have(Side::Delete))
+            .map(|change| &*change.file);
+        let guide = most_telling(&old.collect_vec(), columns);
+        let with_bounds = |change: FileChange| {
+            let bounds =
+                guide.map_or(Summary::UNKNOWN, |guide| bounds_of(&change.file, &columns[guide]));
+            (change, bounds)
+        };
+        Self { guide, files: changes.into_iter().map(with_bounds).collect() }
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = &FileChange> {
+        self.files.iter().map(|(change, _)| change)
+    }
+
+    /// Up to `count` shares of about one size, each new file with the old files that it seems
+    /// to continue. They are not independent: what is left of them must be compared again.
+    pub fn split(self, count: usize) -> Vec<Group> {
+        let (old, new): (Vec<_>, Vec<_>) =
+            self.files.into_iter().partition(|(change, _)| change.may_have(Side::Delete));
+        // A rewritten file shares its lower bound with one of its origins, and its upper with one.
+        let by_lower = new
+            .iter()
+            .enumerate()
+            .filter_map(|(at, (_, bounds))| Some((bounds.lower.clone()?, at)));
+        let by_upper = new
+            .iter()
+            .enumerate()
+            .filter_map(|(at, (_, bounds))| Some((bounds.upper.clone()?, at)));
+        let (by_lower, by_upper) = (by_lower.into_group_map(), by_upper.into_group_map());
+        let mut families = new.into_iter().map(|file| vec![file]).collect_vec();
+        for file in old {
+            let ends = [(&by_lower, &file.1.lower), (&by_upper, &file.1.upper)];
+            match ends.iter().find_map(|(by_end, end)| by_end.get(end.as_ref()?)?.first().copied())
+            {
+                Some(at) if file.0.head.is_none() => families[at].push(file),
+                _ => families.push(vec![file]),
+            }
+        }
+        let size = |files: &[(FileChange, Summary)]| cost(files.iter().map(|(change, _)| change));
+        let mut shares = (0..count).map(|_| (0u64, vec![])).collect_vec();
+        for mut family in families.into_iter().sorted_by_key(|family| Reverse(size(family))) {
+            if let Some((load, files)) = shares.iter_mut().min_by_key(|(load, _)| *load) {
+                *load = load.saturating_add(size(&family));
+                files.append(&mut family);
+            }
+        }
+        let shares = shares.into_iter().filter(|(_, files)| !files.is_empty());
+        shares.map(|(_, files)| Group { guide: self.guide, files }).collect()
+    }
+}
