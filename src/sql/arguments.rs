@@ -1,10 +1,13 @@
 //! Turns the arguments of a SQL call into a typed request.
 
+use std::collections::BTreeMap;
+
 use arrow::array::Array;
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::{DataType, TimeUnit};
 use chrono::{DateTime, TimeDelta, Utc};
 use datafusion::common::ScalarValue;
+use datafusion::common::metadata::FieldMetadata;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
@@ -12,7 +15,17 @@ use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, one_of};
 
 const OPTIONS: [&str; 7] = ["key", "updates", "net", "columns", "filter", "deletes", "dialect"];
 
-/// The constant arguments of a call. Named ones arrive as aliases.
+const NAMES_NEXT: &str = "names the next argument";
+
+/// An argument that gives the next one a name. An alias would not survive constant folding.
+pub(super) fn name_for_next(name: String) -> Expr {
+    Expr::Literal(
+        ScalarValue::Null,
+        Some(FieldMetadata::from(BTreeMap::from([(NAMES_NEXT.to_owned(), name)]))),
+    )
+}
+
+/// The constant arguments of a call.
 pub(super) struct Arguments {
     usage: &'static str,
     positional: std::vec::IntoIter<ScalarValue>,
@@ -22,23 +35,20 @@ pub(super) struct Arguments {
 impl Arguments {
     pub fn new(usage: &'static str, exprs: &[Expr]) -> Result<Self> {
         let (mut positional, mut named) = (Vec::new(), Vec::<(String, ScalarValue)>::new());
+        let mut next_name = None;
         for expr in exprs {
-            let value = expr.clone().unalias();
-            let value = value.as_literal().cloned().ok_or_else(|| {
-                Error::invalid(format!(
-                    "the argument `{value}` is not a constant; call {usage} with constants"
-                ))
-            })?;
-            match expr {
-                Expr::Alias(alias)
-                    if named.iter().any(|(name, _)| name.eq_ignore_ascii_case(&alias.name)) =>
-                {
-                    return Err(Error::invalid(format!(
-                        "the option `{}` is given twice",
-                        alias.name
-                    )));
+            let Expr::Literal(value, metadata) = expr.clone() else {
+                return Err(Error::invalid(format!(
+                    "the argument `{expr}` is not a constant; call {usage} with constants"
+                )));
+            };
+            let name = metadata.and_then(|metadata| metadata.inner().get(NAMES_NEXT).cloned());
+            match std::mem::replace(&mut next_name, name) {
+                _ if next_name.is_some() => {}
+                Some(name) if named.iter().any(|(other, _)| *other == name) => {
+                    return Err(Error::invalid(format!("the option `{name}` is given twice")));
                 }
-                Expr::Alias(alias) => named.push((alias.name.to_lowercase(), value)),
+                Some(name) => named.push((name, value)),
                 _ if named.is_empty() => positional.push(value),
                 _ => {
                     return Err(Error::invalid(format!(

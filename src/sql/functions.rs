@@ -15,7 +15,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use itertools::Itertools;
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, name_for_next};
 use super::blocking::wait_for;
 use super::{ChangesTableProvider, listings, tables};
 use crate::model::{ChangesOptions, Error, Result, Shape};
@@ -132,6 +132,7 @@ impl RelationPlanner for CallPlanner {
             .iter()
             .enumerate()
             .map(|(at, argument)| plan_argument(at, argument, context))
+            .flatten_ok()
             .try_collect()?;
         // Spark's clause stands in for its table, so columns are qualified by that.
         let table = exprs
@@ -158,7 +159,7 @@ fn plan_argument(
     at: usize,
     argument: &FunctionArg,
     context: &mut dyn RelationPlannerContext,
-) -> DataFusionResult<Expr> {
+) -> DataFusionResult<Vec<Expr>> {
     let (name, value) = match argument {
         FunctionArg::Named { name, arg: FunctionArgExpr::Expr(value), .. }
         | FunctionArg::ExprNamed {
@@ -202,8 +203,5 @@ fn plan_argument(
         }
         _ => lit(parts.iter().map(|part| &part.value).join(".")),
     };
-    Ok(match name {
-        Some(name) => expr.alias(name),
-        None => expr,
-    })
+    Ok(name.map(name_for_next).into_iter().chain([expr]).collect())
 }
