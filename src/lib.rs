@@ -42,6 +42,9 @@ mod feed;
 
 mod lake;
 
+#[cfg(feature = "proto")]
+mod proto;
+
 pub use feed::*;
 pub use lake::*;
 pub use model::{
@@ -51,6 +54,8 @@ pub use plan::{
     CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
     Strategy,
 };
+#[cfg(feature = "proto")]
+pub use proto::{ChangesLogicalCodec, ChangesPhysicalCodec};
 pub use read::{Content, ContentFile};
-pub use sql::{ChangesTableProvider, register, register_catalog, register_table, sql};
+pub use sql::{ChangesTableProvider, Distributed, register, register_catalog, register_table, sql};
 pub use storage::{CacheBudgets, Caches, LoadedTable, Snapshot, SnapshotRef, TableSource};

@@ -44,7 +44,7 @@ pub(crate) struct ChangesExec {
     pub files: Files,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
-    shared: OnceLock<(Arc<Cores>, Arc<Cache>)>,
+    shared: Arc<OnceLock<(Arc<Cores>, Arc<Cache>)>>,
 }
 
 impl ChangesExec {
@@ -57,7 +57,7 @@ impl ChangesExec {
             job,
             files,
             metrics,
-            shared: OnceLock::new(),
+            shared: Arc::default(),
         })
     }
 
@@ -167,7 +167,9 @@ impl ExecutionPlan for ChangesExec {
         self: Arc<Self>,
         _: Vec<Arc<dyn ExecutionPlan>>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        Ok(self)
+        // Ballista copies a plan this way, to give each task its own metrics.
+        let copy = Self::new(self.job.clone(), self.files.clone())?;
+        Ok(Arc::new(Self { shared: self.shared.clone(), ..copy }))
     }
 
     fn execute(

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use chrono::{DateTime, SecondsFormat, Utc};
+use serde::{Deserialize, Serialize};
 
 /// One end of a window. `from` is exclusive and `to` inclusive.
 ///
@@ -13,7 +14,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 /// assert_eq!(Bound::from("main~1"), Bound::Named("main~1".into()));
 /// assert_eq!(Bound::from(None::<i64>), Bound::Open);
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Bound {
     /// SQL's NULL: the empty table as `from`, the current snapshot as `to`.

@@ -17,7 +17,7 @@ use super::{Dialect, Error, Result};
 /// let options = ChangesOptions::new().with_key(["id"]).with_filter("country = 'SE'");
 /// assert_eq!(options.to_string(), "key => 'id', filter => 'country = ''SE'''");
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ChangesOptions {
     /// Columns that pair a step's delete and insert into an update.

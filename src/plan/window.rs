@@ -20,7 +20,7 @@ pub(crate) struct Commit {
 }
 
 /// The two ends of a window, unresolved.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Bounds {
     pub from: Bound,
     pub to: Bound,

@@ -28,7 +28,7 @@ thread_local! {
 }
 
 /// Waits for `work` on whatever thread the planner runs.
-pub(super) fn wait_for<T: Send + 'static>(
+pub(crate) fn wait_for<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let current = Handle::try_current()

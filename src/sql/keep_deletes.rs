@@ -56,8 +56,12 @@ impl AnalyzerRule for KeepDeletes {
     }
 }
 
+/// The feed that `scan` reads, unless its filters were settled before its plan was sent here.
 fn feed_of(scan: &TableScan) -> Option<ChangesTableProvider> {
-    source_as_provider(&scan.source).ok()?.downcast_ref::<ChangesTableProvider>().cloned()
+    let provider = source_as_provider(&scan.source).ok()?;
+    let feed = provider.downcast_ref::<ChangesTableProvider>()?;
+    let came_with_filters = feed.is_distributed && !scan.filters.is_empty();
+    (!feed.was_analyzed_elsewhere && !came_with_filters).then(|| feed.clone())
 }
 
 fn rewrite_filter(filter: &Filter) -> Result<Option<LogicalPlan>> {

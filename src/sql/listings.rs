@@ -6,7 +6,9 @@ use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use datafusion::catalog::TableProvider;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::datasource::ViewTable;
-use datafusion::logical_expr::{EmptyRelation, LogicalPlan, Values, lit};
+use datafusion::logical_expr::{
+    EmptyRelation, LogicalPlan, LogicalPlanBuilder, Values, ident, lit,
+};
 use itertools::Itertools;
 
 use crate::model::Result;
@@ -88,11 +90,26 @@ fn listing<const N: usize>(
     rows: impl Iterator<Item = [ScalarValue; N]>,
 ) -> Result<Arc<dyn TableProvider>> {
     let fields = columns.map(|(name, data_type)| Field::new(name, data_type, true));
-    let schema = Arc::new(DFSchema::try_from(Schema::new(fields.to_vec()))?);
+    let schema = |fields: Vec<Field>| DFSchema::try_from(Schema::new(fields)).map(Arc::new);
     let values = rows.map(|row| row.map(lit).to_vec()).collect_vec();
     let plan = match values.is_empty() {
-        true => LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema }),
-        false => LogicalPlan::Values(Values { schema, values }),
+        true => LogicalPlan::EmptyRelation(EmptyRelation {
+            produce_one_row: false,
+            schema: schema(fields.to_vec())?,
+        }),
+        // `datafusion-proto` gives the columns of VALUES these names, whatever they had.
+        false => {
+            let numbered = fields
+                .iter()
+                .zip(1..)
+                .map(|(field, n)| field.clone().with_name(format!("column{n}")));
+            let numbered = numbered.collect_vec();
+            let names =
+                numbered.iter().zip(&fields).map(|(from, to)| ident(from.name()).alias(to.name()));
+            let names = names.collect_vec();
+            let values = LogicalPlan::Values(Values { schema: schema(numbered)?, values });
+            LogicalPlanBuilder::from(values).project(names)?.build()?
+        }
     };
     Ok(Arc::new(ViewTable::new(plan, None)))
 }

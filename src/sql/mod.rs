@@ -16,8 +16,12 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::prelude::{DataFrame, SessionContext};
 
+#[cfg(feature = "proto")]
+pub(crate) use blocking::wait_for;
 pub use catalog::register_catalog;
-pub use provider::ChangesTableProvider;
+pub use provider::{ChangesTableProvider, Distributed};
+#[cfg(feature = "proto")]
+pub(crate) use tables::CurrentRows;
 pub use tables::register_table;
 
 use crate::storage::Caches;

@@ -59,7 +59,18 @@ pub struct ChangesTableProvider {
     pub(crate) is_named: bool,
     /// Whether its partitions may run on different machines.
     pub(crate) is_distributed: bool,
+    /// Whether the keep-deletes rule ran before its plan was sent here. The filters that are left
+    /// above it are then plain SQL.
+    pub(crate) was_analyzed_elsewhere: bool,
 }
+
+/// Marks a session whose physical plans run on several machines:
+/// `SessionConfig::new().with_extension(Arc::new(Distributed))`.
+///
+/// Its feeds split a large group of rewritten files by a hash shuffle, where one process would
+/// share the group among its cores.
+#[derive(Clone, Copy, Debug)]
+pub struct Distributed;
 
 /// A request, bound to a schema of its table.
 #[derive(Debug)]
@@ -67,6 +78,9 @@ pub(crate) struct Feed {
     pub source: TableSource,
     pub bounds: Bounds,
     pub options: ChangesOptions,
+    /// The stores and caches of the session that bound it.
+    #[cfg(feature = "proto")]
+    pub files: crate::storage::Files,
     table_schema: IcebergSchema,
     /// Whether the caller chose `table_schema`, rather than the window.
     is_schema_chosen: bool,
@@ -138,9 +152,13 @@ impl ChangesTableProvider {
     }
 
     /// The current rows of `table`, as inserts that plain SQL filters.
-    pub(super) fn whole_table(source: TableSource, table: &LoadedTable) -> Result<Self> {
+    pub(super) fn whole_table(
+        source: TableSource,
+        table: &LoadedTable,
+        schema_id: i32,
+    ) -> Result<Self> {
         let bounds = Bounds { from: Bound::Open, to: Bound::Open, may_rewind: false };
-        let schema = table.schema(table.current_schema_id())?;
+        let schema = table.schema(schema_id)?;
         Ok(Feed::new(source, table, bounds, ChangesOptions::new().with_net(true), schema)?.into())
     }
 
@@ -233,6 +251,7 @@ impl From<Feed> for ChangesTableProvider {
             pushed: Rule::KeepDeletes,
             is_named: false,
             is_distributed: false,
+            was_analyzed_elsewhere: false,
         }
     }
 }
@@ -263,6 +282,8 @@ impl Feed {
             schema: output.schema(),
             is_schema_chosen: false,
             watch: vec![],
+            #[cfg(feature = "proto")]
+            files: table.files.clone(),
             source,
             bounds,
             options,
@@ -272,7 +293,7 @@ impl Feed {
     }
 
     /// Checks that `window`, which may be of a later version of the table, still fits this feed.
-    fn check(&self, window: &Window) -> Result<()> {
+    pub fn check(&self, window: &Window) -> Result<()> {
         let table = window.table;
         if table.uuid() != self.uuid.as_deref() && self.uuid.is_some() {
             return Err(Error::needs_full_reload("the table was dropped and created again"));
@@ -343,6 +364,9 @@ impl TableProvider for ChangesTableProvider {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        Ok(self.prepare(session, projection, filters, limit).await?.1.into_plan()?)
+        let is_distributed =
+            self.is_distributed || session.config().get_extension::<Distributed>().is_some();
+        let scanned = Self { is_distributed, ..self.clone() };
+        Ok(scanned.prepare(session, projection, filters, limit).await?.1.into_plan()?)
     }
 }

@@ -56,7 +56,11 @@ pub(crate) struct CurrentRows {
 
 impl CurrentRows {
     pub fn new(source: TableSource, table: &LoadedTable) -> Result<Self> {
-        let inserts = ChangesTableProvider::whole_table(source, table)?;
+        Self::with_schema(source, table, table.current_schema_id())
+    }
+
+    pub fn with_schema(source: TableSource, table: &LoadedTable, schema_id: i32) -> Result<Self> {
+        let inserts = ChangesTableProvider::whole_table(source, table, schema_id)?;
         Ok(Self { schema: arrow_schema(&inserts.output().columns), inserts })
     }
 }
