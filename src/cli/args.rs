@@ -57,6 +57,12 @@ pub enum Command {
     /// List a table's snapshots, newest first
     #[command(after_help = LOG_EXAMPLES)]
     Log(LogArgs),
+    /// Start the scheduler of a Ballista cluster, for `sql --ballista`
+    #[cfg(feature = "ballista")]
+    Scheduler(crate::cluster::SchedulerArgs),
+    /// Join a Ballista cluster, and run its tasks
+    #[cfg(feature = "ballista")]
+    Executor(crate::cluster::ExecutorArgs),
 }
 
 #[derive(Args)]
@@ -69,6 +75,9 @@ pub struct SqlArgs {
     pub format: Option<Format>,
     #[command(flatten)]
     pub session: SessionArgs,
+    #[cfg(feature = "ballista")]
+    #[command(flatten)]
+    pub cluster: crate::cluster::ClusterArgs,
 }
 
 #[derive(Args)]

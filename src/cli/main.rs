@@ -1,6 +1,8 @@
 //! The `iceberg-changes` command. Data goes to stdout, everything else to stderr.
 
 mod args;
+#[cfg(feature = "ballista")]
+mod cluster;
 mod exec;
 mod failure;
 mod log;
@@ -49,6 +51,10 @@ fn run(command: Command) -> Result<()> {
         Command::Sql(args) => runtime.block_on(query::run(args)),
         Command::Read(args) => runtime.block_on(read::run(*args)),
         Command::Log(args) => runtime.block_on(log::run(args)),
+        #[cfg(feature = "ballista")]
+        Command::Scheduler(args) => runtime.block_on(cluster::scheduler::run(args)),
+        #[cfg(feature = "ballista")]
+        Command::Executor(args) => runtime.block_on(cluster::executor::run(args)),
     };
     // Dropping the tasks removes their spill files.
     runtime.shutdown_timeout(Duration::from_secs(2));

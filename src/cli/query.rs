@@ -2,7 +2,7 @@
 
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
-use datafusion::prelude::SessionConfig;
+use datafusion::prelude::{SessionConfig, SessionContext};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::args::SqlArgs;
@@ -12,12 +12,19 @@ use crate::progress::Progress;
 use crate::session;
 
 pub async fn run(args: SqlArgs) -> Result<()> {
+    #[cfg(feature = "ballista")]
+    if let Some(scheduler) = &args.cluster.ballista {
+        return crate::cluster::sql(scheduler, &args).await;
+    }
+    run_in(&session::context(&args.session, SessionConfig::new())?, &args).await
+}
+
+pub async fn run_in(ctx: &SessionContext, args: &SqlArgs) -> Result<()> {
     let target = Target::stdout()?;
     let format = Format::choose(args.format, target.is_terminal, false)?;
     let progress = Progress::new(target.is_terminal);
-    let ctx = session::context(&args.session, SessionConfig::new())?;
-    session::register_sources(&ctx, &args.session, &args.query).await?;
-    let frame = datafusion_iceberg_changes::sql(&ctx, &args.query).await?;
+    session::register_sources(ctx, &args.session, &args.query).await?;
+    let frame = datafusion_iceberg_changes::sql(ctx, &args.query).await?;
     let mut batches = read_ahead(frame.execute_stream().await?);
 
     let mut output = Output::new(format, target, batches.schema())?;
