@@ -1,0 +1,262 @@
+//! Configuration, catalogs and cloud stores, against SQLite and a mock server.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use iceberg::io::LocalFsStorageFactory;
+use iceberg::{Catalog, CatalogBuilder, TableIdent};
+use iceberg_catalog_sql::SqlCatalogBuilder;
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::command::Home;
+use super::mock::{Fault, Response, Server};
+use super::replica::{THREE_COMMITS, changes, three_commits};
+use crate::harness::fixture;
+use crate::support::TestTable;
+
+/// Makes `catalog.db`, with `table` as `prod.shop.orders` and `prod.shop.eu.orders`.
+fn sqlite_catalog(home: &Home, table: &TestTable) {
+    let uri = format!("sqlite:{}?mode=rwc", home.path("catalog.db").display());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let builder =
+            SqlCatalogBuilder::default().with_storage_factory(Arc::new(LocalFsStorageFactory));
+        let catalog = builder.uri(uri).load("prod", HashMap::new()).await.unwrap();
+        for name in ["shop.orders", "shop.eu.orders"] {
+            let ident = TableIdent::from_strs(name.split('.')).unwrap();
+            catalog.create_namespace(ident.namespace(), HashMap::new()).await.unwrap();
+            catalog.register_table(&ident, table.metadata_path()).await.unwrap();
+        }
+    });
+}
+
+/// A feed's rows in a fixed order.
+fn sorted(rows: Vec<Value>) -> Vec<String> {
+    rows.iter().map(Value::to_string).sorted().collect()
+}
+
+fn local_feed(case: &str) -> Vec<String> {
+    sorted(Home::new().run(&["read", &fixture(case)]).json())
+}
+
+#[test]
+fn a_sql_catalog_is_found_by_file_variable_or_flag() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    sqlite_catalog(&home, &table);
+    let read = |home: &Home, args: &[&str]| changes(&home.run(&[&["read"], args].concat()).json());
+    let absolute = format!("uri=sqlite:///{}", home.path("catalog.db").display());
+    assert_eq!(
+        read(&home, &["shop.orders", "--catalog=prod", "--property", &absolute]),
+        THREE_COMMITS
+    );
+
+    home.write(
+        ".pyiceberg.yaml",
+        "catalog:\n  Prod:\n    URI: sqlite:///catalog.db\n  old:\n    type: hive\n",
+    );
+    assert_eq!(read(&home, &["prod.shop.orders"]), THREE_COMMITS);
+    assert_eq!(read(&home, &["prod.shop.eu.orders"]), THREE_COMMITS);
+    home.run(&["read", "prod.shop.order"]).fails(1, "did you mean `orders`");
+    home.run(&["read", "prd.shop.orders"]).fails(1, "did you mean `prod`");
+    home.run(&["read", "shop.orders"]).fails(1, "--catalog can be old, prod");
+    home.run(&["read", "old.shop.orders"]).fails(1, "type 'hive' is not supported");
+    home.run(&["read", "prod.shop.orders", "--property=uri=sqlite:///no.db"])
+        .fails(1, "unable to open");
+
+    home.write(
+        ".pyiceberg.yaml",
+        "default-catalog: prod\ncatalog:\n  prod:\n    uri: sqlite:///no.db\n",
+    );
+    let home = home.with_variable("PYICEBERG_CATALOG__PROD__URI", "sqlite:///catalog.db");
+    assert_eq!(read(&home, &["shop.orders"]), THREE_COMMITS);
+}
+
+#[test]
+fn a_query_mixes_catalog_tables_and_paths() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    sqlite_catalog(&home, &table);
+    home.write(".pyiceberg.yaml", "catalog:\n  prod:\n    uri: sqlite:///catalog.db\n");
+    let local = format!("t={}", table.path());
+    let count = |query: &str, flags: &[&str]| {
+        let query = format!("SELECT count(*) AS n FROM {query}");
+        home.run(&[&["sql", &query, "--table", &local], flags].concat()).json()[0]["n"].clone()
+    };
+    assert_eq!(count("changes('prod.shop.orders', NULL)", &[]), 5);
+    assert_eq!(count("prod.shop.orders JOIN t USING (id)", &[]), 1);
+    assert_eq!(count("changes('shop.orders', NULL) JOIN t USING (id)", &["--catalog=prod"]), 3);
+    home.run(&["sql", "SELECT 1", "--catalog=prd"]).fails(1, "did you mean `prod`");
+}
+
+#[test]
+fn a_broken_configuration_matters_only_to_catalog_tables() {
+    let home = Home::new();
+    home.write(".pyiceberg.yaml", "catalog:\n  prod:\n   token: [oops\n");
+    home.run(&["read", "prod.shop.orders"]).fails(1, ".pyiceberg.yaml: invalid YAML at line");
+    assert_eq!(home.run(&["log", &fixture("appends")]).json().len(), 3);
+}
+
+#[test]
+fn each_cloud_is_read_with_its_own_properties() {
+    let store = Server::start(Response::fixture_object);
+    let (url, expected) = (store.url(), local_feed("awkward_names"));
+    let s3 = store.s3_properties().map(|(key, value)| format!("{key}={value}"));
+    let gcs = [format!("gcs.service.host={url}"), "gcs.oauth2.token=dummy-token".to_owned()];
+    let azure =
+        [format!("adls.connection-string=BlobEndpoint={url};SharedAccessSignature=sig=dummy")];
+    for (root, properties, sign) in [
+        ("s3a://corpus", &s3[..], "Credential=dummy-id/"),
+        ("gs://corpus", &gcs, "Bearer dummy-token"),
+        ("abfss://corpus@account.dfs.core.windows.net", &azure, "?sig=dummy"),
+    ] {
+        let (table, before) = (format!("{root}/awkward_names/table"), store.requests().len());
+        let flags = properties.iter().flat_map(|property| ["--property", property]);
+        let done = Home::new().run(&["read", &table].into_iter().chain(flags).collect_vec());
+        assert_eq!(sorted(done.json()), expected, "{root}");
+        for request in &store.requests()[before..] {
+            assert!(
+                format!("{} {}", request.target, request.header("authorization")).contains(sign)
+            );
+        }
+    }
+}
+
+#[test]
+fn properties_outrank_the_cloud_variables_as_a_whole() {
+    let store = Server::start(Response::fixture_object);
+    let home = Home::new()
+        .with_variable("AWS_ENDPOINT_URL", &store.url())
+        .with_variable("AWS_REGION", "eu-north-1")
+        .with_variable("AWS_ACCESS_KEY_ID", "variable-id")
+        .with_variable("AWS_SECRET_ACCESS_KEY", "variable-secret")
+        .with_variable("AWS_SESSION_TOKEN", "variable-token");
+    let last_request = |flags: &[&str]| {
+        home.run(&[&["log", "s3://corpus/appends/table"], flags].concat()).text();
+        store.requests().pop().unwrap()
+    };
+    let request = last_request(&[]);
+    assert!(request.header("authorization").contains("variable-id/"));
+    assert!(request.header("authorization").contains("/eu-north-1/"));
+    assert_eq!(request.header("x-amz-security-token"), "variable-token");
+
+    let request = last_request(&[
+        "--property=client.access-key-id=own",
+        "--property=client.secret-access-key=x",
+    ]);
+    assert!(request.header("authorization").contains("=own/"));
+    assert_eq!(request.header("x-amz-security-token"), "");
+    home.run(&["log", "s3://corpus/t", "--property=s3.access-key-id=own"]).fails(1, "set together");
+    home.run(&["log", "hdfs://corpus/t"]).fails(1, "the schemes are");
+}
+
+/// A home whose catalog `prod` is `catalog`, with more `settings`, and whose S3 is `store`.
+pub fn rest_home(catalog: &Server, store: &Server, settings: &str) -> Home {
+    let (uri, endpoint) = (catalog.url(), store.url());
+    let home = Home::new()
+        .with_variable("AWS_ACCESS_KEY_ID", "variable-id")
+        .with_variable("AWS_SECRET_ACCESS_KEY", "variable-secret");
+    let prod = format!("{{uri: '{uri}/', s3: {{endpoint: '{endpoint}'}}, {settings}}}");
+    home.write(".pyiceberg.yaml", &format!("catalog:\n  prod: {prod}\n"));
+    home
+}
+
+pub fn keys(id: &str) -> Value {
+    json!({ "s3.access-key-id": id, "s3.secret-access-key": format!("{id}-secret") })
+}
+
+#[test]
+fn each_file_is_read_with_the_credentials_vended_for_its_longest_prefix() {
+    let store = Server::start(Response::fixture_object);
+    let catalog = Server::start(|request| {
+        let credentials = json!([
+            { "prefix": "s3://corpus/appends/table/data", "config": keys("for-data") },
+            { "prefix": "s3://corpus/appends/table/d", "config": keys("shorter") },
+            { "prefix": "s3://other", "config": keys("other") },
+        ]);
+        Response::catalog(
+            request,
+            json!({ "config": keys("for-table"), "storage-credentials": credentials }),
+        )
+    });
+    let home = rest_home(&catalog, &store, "token: 0123, warehouse: 1.10, header.X-Team: sales");
+    assert_eq!(sorted(home.run(&["read", "prod.shop.orders"]).json()), local_feed("appends"));
+
+    for request in store.requests() {
+        let key = if request.target.contains("/data/") { "=for-data/" } else { "=for-table/" };
+        assert!(request.header("authorization").contains(key), "{request:?}");
+    }
+    let requests = catalog.requests();
+    assert_eq!(requests[0].target, "/v1/config?warehouse=1.10");
+    let load = requests.last().unwrap();
+    assert_eq!(load.header("authorization"), "Bearer 0123");
+    assert_eq!(load.header("x-team"), "sales");
+    assert_eq!(load.header("x-iceberg-access-delegation"), "vended-credentials");
+    home.run(&["log", "prod.shop.order"]).fails(1, "did you mean `orders`");
+}
+
+#[test]
+fn expired_vended_credentials_are_renewed() {
+    let store = Server::start(|request| match request.header("authorization").contains("=old/") {
+        true => Response::new(403, ""),
+        false => Response::fixture_object(request),
+    });
+    let loads = AtomicUsize::new(0);
+    let catalog = Server::start(move |request| {
+        let is_load = request.method == "GET" && request.target.ends_with("/orders");
+        let is_early = loads.fetch_add(is_load.into(), Ordering::SeqCst) < 2;
+        let mut config = keys(if is_early { "old" } else { "new" });
+        config["s3.session-token-expires-at-ms"] = "1000".into();
+        Response::catalog(request, json!({ "config": config }))
+    });
+    let done = rest_home(&catalog, &store, "").run(&["read", "prod.shop.orders"]);
+    assert_eq!(sorted(done.json()), local_feed("appends"));
+    assert!(done.stderr.contains("have expired"), "{}", done.stderr);
+}
+
+#[test]
+fn a_follower_outlasts_catalog_faults_and_expiring_tokens() {
+    let store = Server::start(Response::fixture_object);
+    // A token names the request that got it, and lasts for five more.
+    let catalog = Server::start(|request| {
+        let token = request.header("authorization").trim_start_matches("Bearer ").parse::<usize>();
+        let response = if request.target == "/v1/oauth/tokens" {
+            assert!(request.body.contains("client_secret=dummy-secret"));
+            Response::new(
+                200,
+                json!({ "access_token": request.index.to_string(), "token_type": "bearer" }),
+            )
+        } else if token.is_ok_and(|issued| request.index <= issued + 5) {
+            Response::catalog(request, json!({}))
+        } else {
+            Response::new(401, "")
+        };
+        response.with_fault(match request.index {
+            0 | 12 => Some(Fault::Fail),
+            2 | 20 => Some(Fault::CutShort),
+            _ => None,
+        })
+    });
+    let home = rest_home(&catalog, &store, "credential: 'me:dummy-secret'");
+    let mut follower = home.follow("prod.shop.orders", &[]);
+    follower.until(|| catalog.requests().len() > 40);
+    assert_eq!(sorted(follower.stop().json()), local_feed("appends"));
+}
+
+#[test]
+fn pyicebergs_auth_section_is_understood_or_refused() {
+    let store = Server::start(Response::fixture_object);
+    let catalog = Server::start(|request| match request.target.as_str() {
+        "/login" => Response::new(200, json!({ "access_token": "issued", "token_type": "bearer" })),
+        _ => Response::catalog(request, json!({})),
+    });
+    let log = |auth: &str| rest_home(&catalog, &store, auth).run(&["log", "prod.shop.orders"]);
+    let sent = || catalog.requests().pop().unwrap().header("authorization").to_owned();
+
+    log("auth: {type: basic, basic: {username: me, password: pass}}").text();
+    assert_eq!(sent(), "Basic bWU6cGFzcw==");
+    let oauth =
+        format!("{{client_id: me, client_secret: pass, token_url: '{}/login'}}", catalog.url());
+    log(&format!("auth: {{type: oauth2, oauth2: {oauth}}}")).text();
+    assert_eq!(sent(), "Bearer issued");
+    log("rest.sigv4-enabled: true").fails(1, "sigv4 authentication is not supported");
+}
