@@ -3,5 +3,18 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_input;
+mod caches;
+mod cluster;
+mod codecs;
+mod fixtures;
+mod fuzz;
+mod harness;
 mod live;
+mod memory;
+mod properties;
+mod pushdown;
+mod slt;
+mod sources;
+mod types;
 mod writer;

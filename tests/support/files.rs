@@ -30,6 +30,7 @@ pub struct Layout {
     pub row_group_rows: usize,
     pub page_rows: usize,
     pub compression: Compression,
+    pub dictionaries: bool,
     /// A rewrite pools the rows of all its files, rather than copying file by file.
     pub merge_files: bool,
     /// A rewrite shuffles its rows with this seed.
@@ -45,6 +46,7 @@ impl Default for Layout {
             row_group_rows: 1 << 20,
             page_rows: 20_000,
             compression: Compression::UNCOMPRESSED,
+            dictionaries: true,
             merge_files: false,
             shuffle: None,
             most_manifests: 100,
@@ -105,6 +107,7 @@ pub(super) fn write_parquet(
 ) -> DataFileBuilder {
     let properties = WriterProperties::builder()
         .set_compression(layout.compression)
+        .set_dictionary_enabled(layout.dictionaries)
         .set_max_row_group_row_count(Some(layout.row_group_rows))
         .set_data_page_row_count_limit(layout.page_rows)
         .set_write_batch_size(layout.page_rows.min(1000))

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 use iceberg::spec::{
-    ManifestFile, ManifestListWriter, ManifestWriterBuilder, UNASSIGNED_SEQUENCE_NUMBER,
+    ManifestContentType, ManifestFile, ManifestListWriter, ManifestWriterBuilder,
+    UNASSIGNED_SEQUENCE_NUMBER,
 };
 
 use super::files::{TableFile, output};
@@ -20,6 +21,10 @@ pub(super) struct Manifest {
 impl Manifest {
     pub fn path(&self) -> &str {
         &self.listed.manifest_path
+    }
+
+    pub fn is_data(&self) -> bool {
+        self.listed.content == ManifestContentType::Data
     }
 }
 

@@ -10,11 +10,14 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef as ArrowSchemaRef;
 use arrow::json::{ReaderBuilder, StructMode};
+use futures::executor::block_on;
 use iceberg::metadata_columns::{last_updated_sequence_number_field, row_id_field};
 use iceberg::spec::{
     NestedField, NestedFieldRef, PartitionSpec, PrimitiveType, Schema, SchemaRef, Transform,
 };
 use itertools::Itertools;
+use object_store::ObjectStoreExt;
+use object_store::memory::InMemory;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use uuid::Uuid;
@@ -199,12 +202,20 @@ impl TestTable {
 
         let first_row_id = self.next_row_id;
         let manifests = self.next_manifests(stamp, added, &removed);
+        let total_files = |is_data: bool| {
+            let of_kind = manifests.iter().filter(|manifest| manifest.is_data() == is_data);
+            of_kind.map(|manifest| manifest.files.len()).sum::<usize>().to_string()
+        };
         self.clock_ms += 1000;
         let mut json = json!({
             "snapshot-id": stamp.snapshot_id,
             "timestamp-ms": self.clock_ms,
             "manifest-list": self.write_manifest_list(stamp, &manifests, first_row_id),
-            "summary": { "operation": operation },
+            "summary": {
+                "operation": operation,
+                "total-data-files": total_files(true),
+                "total-delete-files": total_files(false),
+            },
             "schema-id": self.schema().schema_id(),
         });
         if let Some(parent) = self.head() {
@@ -259,15 +270,26 @@ impl TestTable {
                 used.extend(manifest.files.iter().map(|file| file.path().to_owned()));
             }
         }
-        for folder in ["data", "metadata"] {
-            for entry in fs::read_dir(Path::new(&self.location).join(folder)).into_iter().flatten()
-            {
-                let path = entry.unwrap().path();
-                if !used.contains(path.to_str().unwrap()) {
-                    fs::remove_file(path).unwrap();
-                }
-            }
+        for path in self.stored_files().into_iter().filter(|path| !used.contains(path)) {
+            fs::remove_file(path).unwrap();
         }
+    }
+
+    /// Every file in the table's folder.
+    pub fn stored_files(&self) -> Vec<String> {
+        let folders = ["data", "metadata"].map(|name| Path::new(&self.location).join(name));
+        let entries = folders.iter().flat_map(fs::read_dir).flatten();
+        entries.map(|entry| entry.unwrap().path().to_str().unwrap().to_owned()).sorted().collect()
+    }
+
+    /// A store that holds a copy of the table's folder as `table/`.
+    pub fn copy_to_memory(&self) -> InMemory {
+        let store = InMemory::new();
+        for path in self.stored_files() {
+            let key = path.replacen(&self.location, "table", 1).into();
+            block_on(store.put(&key, fs::read(&path).unwrap().into())).unwrap();
+        }
+        store
     }
 
     /// Partitions later files by these columns, or not at all.

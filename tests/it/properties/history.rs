@@ -1,0 +1,299 @@
+//! Random histories, each made twice: on disk, and on rows in memory.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use iceberg::spec::{PrimitiveType, Transform};
+use itertools::Itertools;
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+
+use super::model::{Row, minus, project, rows_of, same_rows};
+use super::predicate::{Predicate, Predicates};
+use crate::support::{Layout, Mode, Scope, TableFile, TestTable, primitive_schema};
+
+/// The last is added in the course of some histories.
+const COLUMNS: [&str; 6] = ["id", "name", "country", "amount", "score", "extra"];
+
+/// The values that columns take. They are few, so that rows and keys repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Domain {
+    /// The size of a typical append.
+    pub rows: usize,
+}
+
+impl Domain {
+    pub fn value(self, rng: &mut StdRng, column: &str) -> String {
+        match column {
+            "id" => rng.random_range(0..self.rows * 2).to_string(),
+            "name" => ["Ada", "Bo", ""].choose(rng).unwrap().repeat(1 + self.rows / 100),
+            "country" => ["SE", "NO", "DK"].choose(rng).unwrap().to_string(),
+            "score" => ["0.0", "-0.0", "2.5", "NaN"].choose(rng).unwrap().to_string(),
+            _ => rng.random_range(0..4).to_string(),
+        }
+    }
+}
+
+pub struct Snapshot {
+    pub parent: Option<i64>,
+    pub sequence_number: usize,
+    pub columns: &'static [&'static str],
+    /// With their row ids.
+    pub rows: Vec<Row>,
+}
+
+pub struct History {
+    pub table: TestTable,
+    pub domain: Domain,
+    /// The retained snapshots.
+    pub snapshots: HashMap<i64, Snapshot>,
+    /// What happened, for a failure's message.
+    pub log: Vec<String>,
+    rows: Vec<Row>,
+    commits: usize,
+}
+
+impl History {
+    pub fn random(rng: &mut StdRng, domain: Domain, changes: usize) -> Self {
+        use PrimitiveType::{Double, Int, Long, String};
+        let version = *[1, 2, 2, 2, 3, 3].choose(rng).unwrap();
+        let schema = primitive_schema(COLUMNS.into_iter().zip([Long, String, String, Int, Double]));
+        let mut history = History {
+            table: TestTable::new(version, schema),
+            domain,
+            snapshots: HashMap::new(),
+            log: vec![format!("format v{version}")],
+            rows: Vec::new(),
+            commits: 0,
+        };
+        history.repartition(rng);
+        history.append(rng);
+        for _ in 0..changes {
+            history.change(rng);
+        }
+        history
+    }
+
+    /// The current schema's columns.
+    pub fn columns(&self) -> &'static [&'static str] {
+        &COLUMNS[..self.table.schema().as_struct().fields().len()]
+    }
+
+    /// A snapshot and its retained ancestors, newest first.
+    pub fn ancestry(&self, id: Option<i64>) -> Vec<i64> {
+        let retained = |id: &i64| self.snapshots.contains_key(id);
+        std::iter::successors(id, |id| self.snapshots[id].parent.filter(retained)).collect()
+    }
+
+    fn change(&mut self, rng: &mut StdRng) {
+        let size = self.domain.rows;
+        self.table.layout = Layout {
+            file_rows: *[size / 2, size, usize::MAX].choose(rng).unwrap(),
+            row_group_rows: *[size / 3, size * 100].choose(rng).unwrap(),
+            page_rows: *[size / 8, size * 100].choose(rng).unwrap(),
+            merge_files: rng.random(),
+            shuffle: rng.random_bool(0.3).then(|| rng.random()),
+            most_manifests: *[2, 100, 100].choose(rng).unwrap(),
+            ..Layout::default()
+        };
+        match rng.random_range(0..24) {
+            0..3 => self.append(rng),
+            3..7 => self.delete(rng),
+            7..12 => self.update(rng),
+            12..16 if self.table.version() == 1 => self.update(rng),
+            12..16 => (0..rng.random_range(1..6)).for_each(|_| self.delete_keys(rng)),
+            16 | 17 => self.rewrite(rng),
+            18 => self.remove_files(rng),
+            19 | 20 => self.rollback(rng),
+            21 => self.repartition(rng),
+            22 => self.expire(rng),
+            _ if self.columns().contains(&"extra") => self.update(rng),
+            _ => self.table.add_column("extra", PrimitiveType::Long),
+        }
+    }
+
+    fn append(&mut self, rng: &mut StdRng) {
+        let mut rows = self.some_rows(rng, self.domain.rows * 2);
+        if rng.random() {
+            // Files with narrow bounds, which pruning and grouping can tell apart.
+            rows.sort_by_key(|row| row.get("id").map(|id| id.parse::<i64>().unwrap()));
+        }
+        let batch = self.batch(&rows);
+        self.rows.extend(rows);
+        self.commit("append".to_owned(), |table| table.append(&batch));
+    }
+
+    /// A delete, and at times an insert of other or the same rows.
+    fn delete(&mut self, rng: &mut StdRng) {
+        let (mode, predicate) = (self.mode(rng), self.predicate(rng));
+        let added = if rng.random() { self.some_rows(rng, self.domain.rows) } else { Vec::new() };
+        let batch = self.batch(&added);
+        self.rows.retain(|row| !predicate.is_true(row));
+        self.rows.extend(added);
+        let sql = predicate.sql();
+        self.commit(format!("{mode:?} delete where {sql}, add {}", batch.num_rows()), |table| {
+            table.commit(|commit| {
+                commit.delete(mode, &sql);
+                commit.add(&batch);
+            })
+        });
+    }
+
+    fn update(&mut self, rng: &mut StdRng) {
+        let (mode, predicate) = (self.mode(rng), self.predicate(rng));
+        let column = *self.columns().choose(rng).unwrap();
+        let value = rng.random_bool(0.8).then(|| self.domain.value(rng, column));
+        let literal = value.as_ref().map_or("NULL".to_owned(), |value| format!("'{value}'"));
+        for row in self.rows.iter_mut().filter(|row| predicate.is_true(row)) {
+            row.remove(column);
+            row.extend(value.clone().map(|value| (column.to_owned(), value)));
+        }
+        let sql = predicate.sql();
+        self.commit(format!("{mode:?} set {column} = {literal} where {sql}"), |table| {
+            table.commit(|commit| commit.update(mode, &sql, &[(column, &literal)]))
+        });
+    }
+
+    /// Equality deletes, at times with inserts, and with a delete that also hits those.
+    fn delete_keys(&mut self, rng: &mut StdRng) {
+        let keys: [&[&str]; 5] =
+            [&["id"], &["id"], &["id"], &["id", "country"], &["name", "amount"]];
+        let key = *keys.choose(rng).unwrap();
+        let scope = *[Scope::Global, Scope::Global, Scope::Partition].choose(rng).unwrap();
+        let deleted = self.some_rows(rng, if key[0] == "id" { self.domain.rows / 2 } else { 2 });
+        let added = deleted.iter().filter(|_| rng.random_bool(0.6)).cloned().collect_vec();
+        let also = rng.random_bool(0.25).then(|| (self.mode(rng), self.predicate(rng)));
+
+        let (deleted_batch, added_batch) = (self.batch(&deleted), self.batch(&added));
+        let deleted: HashSet<Row> = deleted.iter().map(|row| project(row, key)).collect();
+        self.rows.retain(|row| !deleted.contains(&project(row, key)));
+        self.rows.extend(added);
+        self.rows.retain(|row| !also.as_ref().is_some_and(|(_, test)| test.is_true(row)));
+        let also = also.map(|(mode, predicate)| (mode, predicate.sql()));
+        let parent = self.table.head();
+        self.table.commit(|commit| {
+            commit.delete_keys(scope, key, &deleted_batch);
+            commit.add(&added_batch);
+            if let Some((mode, predicate)) = &also {
+                commit.delete(*mode, predicate);
+            }
+        });
+        if scope == Scope::Partition {
+            // Which rows it spares depends on their files, which only the writer knows.
+            let scanned = rows_of(&[self.table.scan()]);
+            assert!(minus(&self.rows, &scanned).is_empty());
+            self.rows = scanned;
+        }
+        self.record(format!("{scope:?} equality delete on {key:?}, then {also:?}"), parent);
+    }
+
+    /// Moves rows between files without changing them.
+    fn rewrite(&mut self, rng: &mut StdRng) {
+        if rng.random_bool(0.4) {
+            return self.commit("compact".to_owned(), TestTable::compact);
+        }
+        let operation = *["replace", "overwrite"].choose(rng).unwrap();
+        let chosen = self.some_files(rng, 0.6);
+        self.commit(format!("{operation} that copies files"), |table| {
+            table.commit_as(Some(operation), |commit| commit.rewrite_files(chosen))
+        });
+    }
+
+    /// Drops data files, and delete files, whose rows come back.
+    fn remove_files(&mut self, rng: &mut StdRng) {
+        let (chosen, parent) = (self.some_files(rng, 0.3), self.table.head());
+        self.table.commit_as(Some("overwrite"), |commit| commit.remove_files(chosen));
+        self.rows = rows_of(&[self.table.scan()]);
+        self.record("remove files".to_owned(), parent);
+    }
+
+    fn rollback(&mut self, rng: &mut StdRng) {
+        let target = *self.table.snapshot_ids().choose(rng).unwrap();
+        self.table.rollback(target);
+        self.rows = self.snapshots[&target].rows.iter().map(|row| project(row, &COLUMNS)).collect();
+        self.log.push(format!("roll back to {target}"));
+    }
+
+    fn expire(&mut self, rng: &mut StdRng) {
+        let keep = rng.random_range(2..8);
+        self.table.expire(keep);
+        self.table.remove_orphans();
+        self.snapshots.retain(|id, _| self.table.snapshot_ids().contains(id));
+        self.log.push(format!("expire all but {keep}"));
+    }
+
+    fn repartition(&mut self, rng: &mut StdRng) {
+        let specs: [&[_]; 4] =
+            [&[], &[], &[("country", Transform::Identity)], &[("id", Transform::Bucket(2))]];
+        let spec = specs.choose(rng).unwrap();
+        self.table.partition_by(spec);
+        self.log.push(format!("partition by {spec:?}"));
+    }
+
+    fn commit(&mut self, what: String, commit: impl FnOnce(&mut TestTable) -> i64) {
+        let parent = self.table.head();
+        commit(&mut self.table);
+        self.record(what, parent);
+    }
+
+    /// Keeps the new snapshot's state, once the files and the rows in memory agree on it.
+    fn record(&mut self, what: String, parent: Option<i64>) {
+        let (id, rows) = (self.table.head().unwrap(), rows_of(&[self.table.scan_with_lineage()]));
+        self.log.push(format!("{id}: {what}"));
+        let values = rows.iter().map(|row| project(row, &COLUMNS)).collect_vec();
+        if let Err(problem) = same_rows(&self.rows, &values) {
+            panic!("the writer and the model disagree\n{}\n{problem}", self.log.join("\n"));
+        }
+        self.commits += 1;
+        let sequence_number = if self.table.version() == 1 { 0 } else { self.commits };
+        let columns = self.columns();
+        self.snapshots.insert(id, Snapshot { parent, sequence_number, columns, rows });
+    }
+
+    fn mode(&self, rng: &mut StdRng) -> Mode {
+        let modes = [Mode::CopyOnWrite, Mode::MergeOnRead, Mode::MergeOnReadByPartition];
+        let copies = self.table.version() == 1 || rng.random_bool(0.3);
+        if copies { Mode::CopyOnWrite } else { *modes.choose(rng).unwrap() }
+    }
+
+    /// Mostly one that holds for a minority of the rows.
+    fn predicate(&self, rng: &mut StdRng) -> Predicate {
+        let predicates = Predicates { domain: self.domain, columns: self.columns(), parent: None };
+        match rng.random_bool(0.7) {
+            true => Predicate::And([predicates.any(rng), predicates.any(rng)].into()),
+            false => predicates.any(rng),
+        }
+    }
+
+    /// Up to `most` rows, some of them copies of rows that the table has.
+    fn some_rows(&self, rng: &mut StdRng, most: usize) -> Vec<Row> {
+        let nulls = *[0.0, 0.1, 0.3].choose(rng).unwrap();
+        let count = rng.random_range(1..=most);
+        let mut row = || match self.rows.choose(rng) {
+            Some(row) if rng.random_bool(0.3) => row.clone(),
+            _ => (self.columns().iter())
+                .filter_map(|name| {
+                    let value = self.domain.value(rng, name);
+                    (!rng.random_bool(nulls)).then(|| (name.to_string(), value))
+                })
+                .collect(),
+        };
+        (0..count).map(|_| row()).collect()
+    }
+
+    fn some_files(&self, rng: &mut StdRng, share: f64) -> impl Fn(&TableFile) -> bool + use<> {
+        let files = self.table.files().into_iter().filter(|_| rng.random_bool(share));
+        let paths: HashSet<String> = files.map(|file| file.path().to_owned()).collect();
+        move |file| paths.contains(file.path())
+    }
+
+    /// Columns of text, which the writer casts.
+    fn batch(&self, rows: &[Row]) -> RecordBatch {
+        let column = |name: &str| -> ArrayRef {
+            Arc::new(rows.iter().map(|row| row.get(name)).collect::<StringArray>())
+        };
+        RecordBatch::try_from_iter(self.columns().iter().map(|name| (name, column(name)))).unwrap()
+    }
+}

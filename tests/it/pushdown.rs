@@ -1,0 +1,241 @@
+//! Select lists, filters, limits and options cut what is read, by the scan's own metrics.
+
+use std::fs;
+
+use datafusion::prelude::{col, lit};
+use futures::StreamExt;
+use iceberg::spec::Transform;
+
+use crate::harness::{Outcome, metric, run, session};
+use crate::support::{Mode, TestTable, orders};
+
+/// Ids in order, and a name that is most of each row's bytes.
+const ROW: [&str; 4] = [
+    "i",
+    "i || ' has a long name, so that reading it, or leaving it unread, shows in the bytes: ' || i",
+    "CASE WHEN i % 2 = 0 THEN 'SE' ELSE 'NO' END",
+    "i % 100",
+];
+
+/// One commit of 40,000 rows: 4 files, each of 4 row groups of 10 pages.
+fn paged_table(version: u8) -> TestTable {
+    let mut table = TestTable::new(version, orders());
+    table.layout.file_rows = 10_000;
+    table.layout.row_group_rows = 2_500;
+    table.layout.page_rows = 250;
+    table.layout.dictionaries = false;
+    table.append(&table.generate(0..40_000, &ROW));
+    table
+}
+
+/// `commits` appends of 100 rows.
+fn long_table(commits: i64) -> TestTable {
+    let mut table = TestTable::new(2, orders());
+    let rows = table.generate(0..commits * 100, &ROW);
+    table.publish_once(|table| {
+        for start in (0..rows.num_rows()).step_by(100) {
+            table.append(&rows.slice(start, 100));
+        }
+    });
+    table
+}
+
+/// Runs `query` with nothing cached. `$t` stands for the table.
+async fn cold(table: &TestTable, query: &str) -> Outcome {
+    run(&session(), &query.replace("$t", &format!("'{}'", table.path()))).await
+}
+
+#[track_caller]
+fn assert_reads_less(narrow: &Outcome, whole: &Outcome, times: usize) {
+    let (narrow, whole) = (narrow.metric("bytes_read"), whole.metric("bytes_read"));
+    assert!(narrow * times < whole, "read {narrow} bytes of {whole}: not {times} times fewer");
+}
+
+#[tokio::test]
+async fn unselected_columns_are_not_read() {
+    let table = paged_table(2);
+    let whole = cold(&table, "SELECT * FROM changes($t, NULL)").await;
+    let narrow = cold(&table, "SELECT id, _change_type FROM changes($t, NULL)").await;
+    assert_eq!((whole.row_count(), narrow.row_count()), (40_000, 40_000));
+    assert_reads_less(&narrow, &whole, 4);
+
+    let count = cold(&table, "SELECT count(*) FROM changes($t, NULL)").await;
+    assert_eq!(count.rows(), ["40000"]);
+    assert_eq!(count.metric("row_groups_read"), 0);
+}
+
+#[tokio::test]
+async fn filters_skip_files_row_groups_and_pages() {
+    let mut table = paged_table(2);
+    table.commit(|commit| commit.remove_files(|_| true));
+    let whole = cold(&table, "SELECT * FROM changes($t, NULL, 'seq:1')").await;
+    for query in [
+        "SELECT * FROM changes($t, NULL, 'seq:1') WHERE id BETWEEN 13000 AND 13099",
+        "SELECT * FROM changes($t, NULL, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')",
+        "SELECT * FROM changes($t, 'seq:1') WHERE id BETWEEN 13000 AND 13099",
+        "SELECT * FROM changes($t, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')",
+    ] {
+        let narrow = cold(&table, query).await;
+        let work = ["files_read", "files_skipped", "row_groups_read", "row_groups_skipped"];
+        assert_eq!(narrow.row_count(), 100, "{query}");
+        assert_eq!(work.map(|name| narrow.metric(name)), [1, 3, 1, 3], "{query}");
+        assert_eq!(narrow.metric("page_rows_skipped"), 2_250, "{query}");
+        assert_reads_less(&narrow, &whole, 20);
+    }
+}
+
+#[tokio::test]
+async fn a_filter_on_a_partition_skips_manifests() {
+    for (column, transform, predicate) in [
+        ("country", Transform::Identity, "country = 'NO'"),
+        ("id", Transform::Bucket(64), "id = 1"),
+    ] {
+        let mut table = TestTable::new(2, orders());
+        table.partition_by(&[(column, transform)]);
+        for (id, country) in (0..).zip(["'SE'", "'NO'", "'DK'"]) {
+            table.append(&table.generate(id..id + 1, &["i", "'n'", country]));
+        }
+        let found =
+            cold(&table, &format!("SELECT id FROM changes($t, NULL) WHERE {predicate}")).await;
+        assert_eq!(found.rows(), ["1"]);
+        let manifests = ["manifests_read", "manifests_skipped"].map(|name| found.metric(name));
+        assert_eq!(manifests, [1, 2], "{predicate}");
+    }
+}
+
+#[tokio::test]
+async fn pruning_keeps_the_pages_with_deletes_that_it_cannot_judge() {
+    let mut table = TestTable::new(2, orders());
+    table.layout.row_group_rows = 1_000;
+    table.layout.page_rows = 100;
+    table.append(&table.generate(0..4_000, &["i", "'n'", "CASE WHEN i <> 2345 THEN 'NO' END"]));
+    table.commit(|commit| commit.remove_files(|_| true));
+    let found =
+        cold(&table, "SELECT _change_type, id FROM changes($t, NULL) WHERE country = 'SE'").await;
+    assert_eq!(found.rows(), ["DELETE 2345"]);
+    let work = ["row_groups_read", "page_rows_skipped", "deletes_unjudged"];
+    assert_eq!(work.map(|name| found.metric(name)), [1, 900, 1]);
+}
+
+#[tokio::test]
+async fn a_dataframe_filter_keeps_unjudged_deletes() {
+    let mut table = TestTable::new(2, orders());
+    table.append(&table.generate(0..2, &["i", "'n'", "CASE WHEN i = 0 THEN 'NO' END"]));
+    table.commit(|commit| commit.remove_files(|_| true));
+    let query = format!("SELECT _change_type, id, country FROM changes('{}', NULL)", table.path());
+    let feed = session().sql(&query).await.unwrap().filter(col("country").eq(lit("SE"))).unwrap();
+    assert_eq!(Outcome::of(feed).await.unwrap().rows(), ["DELETE 1 NULL"]);
+}
+
+#[tokio::test]
+async fn filters_on_change_columns_skip_steps_and_sides() {
+    let mut table = long_table(5);
+    let first = table.files()[0].path().to_owned();
+    let last = table.commit(|commit| commit.remove_files(|file| file.path() == first));
+    for predicate in [
+        "_change_ordinal = 2",
+        "_change_type = 'DELETE'",
+        &format!("_commit_snapshot_id = {last}"),
+        "_commit_timestamp < '2024-01-01T00:00:02Z'",
+    ] {
+        let found =
+            cold(&table, &format!("SELECT * FROM changes($t, NULL) WHERE {predicate}")).await;
+        assert_eq!((found.row_count(), found.metric("files_read")), (100, 1), "{predicate}");
+    }
+}
+
+#[tokio::test]
+async fn a_limit_stops_reading() {
+    let few = cold(&long_table(40), "SELECT * FROM changes($t, NULL) LIMIT 5").await;
+    assert_eq!(few.row_count(), 5);
+    assert!(few.metric("files_read") <= 10, "{} of 40 files", few.metric("files_read"));
+}
+
+#[tokio::test]
+async fn watching_fewer_columns_or_rows_reads_less_of_a_rewrite() {
+    let mut table = paged_table(2);
+    table.commit(|c| c.update(Mode::CopyOnWrite, "id % 1000 = 7", &[("amount", "-1")]));
+    let whole = cold(&table, "SELECT id FROM changes($t, 'seq:1')").await;
+    assert_eq!(whole.row_count(), 80);
+    assert!(whole.metric("rows_cancelled") >= 39_960);
+
+    let columns = cold(&table, "SELECT * FROM changes($t, 'seq:1', columns => 'id, amount')").await;
+    assert_eq!(columns.row_count(), 80);
+    assert_reads_less(&columns, &whole, 4);
+
+    for query in [
+        "SELECT * FROM changes($t, 'seq:1') WHERE id < 1000",
+        "SELECT * FROM changes($t, 'seq:1', key => 'id') WHERE id < 1000",
+        "SELECT * FROM changes($t, 'seq:1', key => 'id', filter => 'id < 1000')",
+    ] {
+        let rows = cold(&table, query).await;
+        assert_eq!(rows.row_count(), 2, "{query}");
+        assert_reads_less(&rows, &whole, 10);
+    }
+}
+
+#[tokio::test]
+async fn position_deletes_read_only_the_pages_that_they_hit() {
+    for version in [2, 3] {
+        let mut table = paged_table(version);
+        let whole = cold(&table, "SELECT * FROM changes($t, NULL)").await;
+        table.commit(|commit| commit.delete(Mode::MergeOnRead, "id IN (123, 31234)"));
+        let deleted = cold(&table, "SELECT * FROM changes($t, 'seq:1')").await;
+        assert_eq!(deleted.row_count(), 2);
+        assert_reads_less(&deleted, &whole, 15);
+    }
+}
+
+#[tokio::test]
+async fn equality_deletes_scan_old_keys_once_for_a_window() {
+    let mut table = paged_table(2);
+    let whole = cold(&table, "SELECT * FROM changes($t, NULL)").await;
+    for _ in 0..20 {
+        let rows = table.generate(0..2, &["i * 39999", &format!("'{}'", table.head().unwrap())]);
+        table.commit(|commit| commit.upsert(&["id"], &rows));
+    }
+    let resolved = cold(&table, "SELECT * FROM changes($t, 'seq:1')").await;
+    assert_eq!(resolved.row_count(), 80);
+    assert_reads_less(&resolved, &whole, 4);
+}
+
+#[tokio::test]
+async fn key_only_deletes_open_no_old_data_file() {
+    let mut table = paged_table(2);
+    table.files().iter().for_each(|file| fs::remove_file(file.path()).unwrap());
+    let rows = table.generate(5..6, &ROW);
+    table.commit(|commit| commit.upsert(&["id"], &rows));
+    let keys = cold(&table, "SELECT _change_type, id FROM changes($t, 'seq:1', deletes => 'keys')");
+    assert_eq!(keys.await.rows(), ["DELETE 5", "INSERT 5"]);
+}
+
+#[tokio::test]
+async fn plans_and_compactions_open_no_data_file() {
+    let mut table = long_table(3);
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "id = 1"));
+    table.compact();
+    fs::remove_dir_all(format!("{}/data", table.path())).unwrap();
+    assert_eq!(cold(&table, "SELECT * FROM change_plan($t, NULL)").await.row_count(), 5);
+    assert_eq!(cold(&table, "SELECT * FROM changes($t, 'main~1')").await.row_count(), 0);
+}
+
+#[tokio::test]
+async fn a_small_commit_reads_only_its_own_manifest() {
+    let last = cold(&long_table(20), "SELECT * FROM changes($t, 'main~1')").await;
+    assert_eq!((last.row_count(), last.metric("manifests_read")), (100, 1));
+}
+
+#[tokio::test]
+async fn the_first_batch_of_a_long_window_leaves_later_commits_unread() {
+    let (table, ctx) = (long_table(300), session());
+    let query = format!("SELECT * FROM changes('{}', NULL) ORDER BY _change_ordinal", table.path());
+    let plan = ctx.sql(&query).await.unwrap().create_physical_plan().await.unwrap();
+    let mut scan = plan.clone();
+    while let Some(child) = scan.children().first() {
+        scan = (*child).clone();
+    }
+    let mut batches = scan.execute(0, ctx.task_ctx()).unwrap();
+    assert!(batches.next().await.unwrap().unwrap().num_rows() > 0);
+    let read = metric(&plan, "files_read");
+    assert!(read < 200, "{read} of 300 files were read");
+}
