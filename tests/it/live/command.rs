@@ -166,8 +166,9 @@ impl Running {
         }
     }
 
-    pub fn until_it_says(&self, words: &str) {
-        while !self.warnings.recv_timeout(PATIENCE).unwrap().contains(words) {}
+    pub fn until_it_says(&self, words: &str) -> String {
+        let lines = std::iter::repeat_with(|| self.warnings.recv_timeout(PATIENCE).unwrap());
+        lines.into_iter().find(|line| line.contains(words)).unwrap()
     }
 
     pub fn signal(&self, name: &str) {

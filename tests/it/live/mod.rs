@@ -3,11 +3,11 @@
 #![cfg(all(feature = "cli", unix))]
 
 mod catalogs;
-mod command;
+pub mod command;
 mod faults;
 mod following;
 mod formats;
-mod mock;
+pub mod mock;
 mod reading;
 mod replica;
 mod secrets;
