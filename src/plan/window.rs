@@ -73,6 +73,11 @@ impl<'a> Window<'a> {
             .take_while(|snapshot| !seen.contains(&snapshot.snapshot_id))
             .collect_vec();
         heads.reverse();
+        let parent = heads.first().and_then(|oldest| table.snapshot(oldest.parent_snapshot_id?));
+        if parent.is_some_and(|parent| !seen.contains(&parent.snapshot_id)) {
+            return Err(Error::corrupt("the table's metadata", "a snapshot is its own ancestor"));
+        }
+
         let mut append_after_from = None;
         if from.is_some() && seen.is_empty() {
             let follows = |next: &&Snapshot| {

@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, Int64Array, ListArray, MapArray, StructArray, UInt32Array,
-    new_empty_array, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, ListArray, MapArray, StructArray,
+    UInt32Array, new_empty_array, new_null_array,
 };
-use arrow::buffer::OffsetBuffer;
-use arrow::compute::{CastOptions, cast, cast_with_options, concat, take};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::compute::{CastOptions, cast, cast_with_options, concat, nullif, take};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Field, FieldRef, Fields, Float32Type, Float64Type, Int64Type,
     TimeUnit,
@@ -381,6 +381,23 @@ impl Source {
     }
 }
 
+/// `field`, NULL at every depth wherever its struct is. DataFusion reads a struct's field without
+/// looking at the struct, so a default would show through.
+fn null_under(field: ArrayRef, parent: Option<&NullBuffer>) -> Matched<ArrayRef> {
+    let Some(parent) = parent.filter(|parent| parent.null_count() > 0) else { return Ok(field) };
+    if field.nulls().is_some_and(|nulls| nulls.contains(parent)) {
+        return Ok(field);
+    }
+    let Some(record) = field.as_struct_opt() else {
+        return nullif(&field, &BooleanArray::new(!parent.inner(), None));
+    };
+    let (fields, children, nulls) = record.clone().into_parts();
+    let children =
+        children.into_iter().map(|child| null_under(child, Some(parent))).try_collect()?;
+    let nulls = NullBuffer::union(nulls.as_ref(), Some(parent));
+    Ok(Arc::new(StructArray::try_new_with_length(fields, children, nulls, field.len())?))
+}
+
 impl Conversion {
     fn apply(&self, array: &ArrayRef, to: &DataType) -> Matched<ArrayRef> {
         let nulls = array.nulls().cloned();
@@ -388,14 +405,11 @@ impl Conversion {
             (Conversion::Struct(sources), DataType::Struct(fields)) => {
                 let (decoded, rows) = (array.as_struct().columns(), array.len());
                 let children = sources.iter().zip(fields);
-                let children = children
-                    .map(|(source, field)| source.build(decoded, rows, &[], field.data_type()));
-                Arc::new(StructArray::try_new_with_length(
-                    fields.clone(),
-                    children.try_collect()?,
-                    nulls,
-                    rows,
-                )?)
+                let children = children.map(|(source, field)| {
+                    null_under(source.build(decoded, rows, &[], field.data_type())?, nulls.as_ref())
+                });
+                let children = children.try_collect()?;
+                Arc::new(StructArray::try_new_with_length(fields.clone(), children, nulls, rows)?)
             }
             (Conversion::List(inner), DataType::List(element)) => {
                 let list = array.as_list::<i32>();

@@ -26,7 +26,7 @@ use crate::exec::Rule;
 use crate::model::{ChangeType, Dialect, Label};
 
 pub(super) const NAME: &str = "iceberg_changes_keep_deletes";
-/// A column that tells a widened conjunct which rows are deletes.
+/// Starts the name of a column that tells a widened conjunct which rows are deletes.
 const MARK: &str = "__iceberg_changes_is_delete";
 
 #[derive(Debug)]
@@ -117,17 +117,41 @@ fn widen(input: &LogicalPlan, conjunct: &Expr) -> Result<Option<LogicalPlan>> {
     let Some(reads_null) = disjunction(reads.map(|column| Expr::Column(column).is_null())) else {
         return Ok(None);
     };
-    let Some(marked) = descend(input, reads_null.clone(), Goal::Mark)? else { return Ok(None) };
+    // Each widened conjunct adds nodes, so their count tells its mark from those below it.
+    let mut nodes = 0;
+    input.apply(|_| {
+        nodes += 1;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let mark = &format!("{MARK}_{nodes}");
+    let Some(marked) = descend(input, reads_null.clone(), Goal::Mark(mark))? else {
+        return Ok(None);
+    };
     // A parameter is a constant once it is bound, so the conjunct itself can be asked.
     let is_unjudged = if has_subquery || conjunct.is_volatile() {
         reads_null
     } else {
         conjunct.clone().is_null()
     };
-    let widened = true_as_in_sql(conjunct.clone())?.or(mark_of(marked.schema())?.and(is_unjudged));
-    let filtered = LogicalPlan::Filter(Filter::try_new(widened, Arc::new(marked))?);
+    let widened = true_as_in_sql(with_qualified_subqueries(conjunct.clone())?)?
+        .or(ident(mark).and(is_unjudged));
+    let filtered = LogicalPlanBuilder::from(marked).filter(widened)?.build()?;
     let columns = input.schema().columns().into_iter().map(Expr::Column).collect();
     Ok(Some(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(filtered))?)))
+}
+
+/// Under an `OR`, DataFusion cannot plan `IN (subquery)` if the subquery's column has no table name.
+fn with_qualified_subqueries(conjunct: Expr) -> Result<Expr> {
+    let qualify = |expr: Expr| match expr {
+        Expr::InSubquery(mut within) if within.subquery.outer_ref_columns.is_empty() => {
+            let named =
+                LogicalPlanBuilder::from(within.subquery.subquery).alias("__in")?.build()?;
+            within.subquery.subquery = Arc::new(named);
+            Ok(Transformed::yes(Expr::InSubquery(within)))
+        }
+        other => Ok(Transformed::no(other)),
+    };
+    Ok(conjunct.transform_up(qualify)?.data)
 }
 
 /// Under an `OR`, DataFusion takes `x NOT IN (subquery)` for true where SQL has NULL.
@@ -150,16 +174,16 @@ fn true_as_in_sql(conjunct: Expr) -> Result<Expr> {
     Ok(conjunct.and(is_known))
 }
 
-fn mark_of(schema: &DFSchema) -> Result<Expr> {
-    schema.qualified_field_with_unqualified_name(MARK).map(|field| Expr::Column(field.into()))
+fn mark_of(schema: &DFSchema, mark: &str) -> Result<Expr> {
+    schema.qualified_field_with_unqualified_name(mark).map(|field| Expr::Column(field.into()))
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Goal {
+enum Goal<'a> {
     /// Hand the expression to the feed, as a conjunct.
     Move,
-    /// Bring [`MARK`] up from the feed whose columns the expression reads.
-    Mark,
+    /// Bring a mark of this name up from the feed whose columns the expression reads.
+    Mark(&'a str),
 }
 
 /// Follows `expr`, on the output of `plan`, down to a feed whose rows pass through `plan` one
@@ -211,7 +235,9 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
                 *input = match (reached, goal) {
                     (Some(reached), _) => reached,
                     (None, Goal::Move) => other.filter(expr)?.build()?,
-                    (None, Goal::Mark) => with_mark(input.clone(), input.schema(), lit(false))?,
+                    (None, Goal::Mark(mark)) => {
+                        with_mark(input.clone(), input.schema(), lit(false).alias(mark))?
+                    }
                 };
             }
             return has_feed.then(|| plan.with_new_exprs(exprs, inputs)).transpose();
@@ -220,8 +246,8 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     };
     let Some(mut reached) = descend(&inputs[at], expr, goal)? else { return Ok(None) };
     match (plan, &reached) {
-        (LogicalPlan::Projection(_), _) if goal == Goal::Mark => {
-            exprs.push(mark_of(reached.schema())?);
+        (LogicalPlan::Projection(_), _) if let Goal::Mark(mark) = goal => {
+            exprs.push(mark_of(reached.schema(), mark)?);
             return Projection::try_new(exprs, Arc::new(reached))
                 .map(LogicalPlan::Projection)
                 .map(Some);
@@ -235,8 +261,8 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     let rebuilt = plan.with_new_exprs(exprs, inputs)?;
     Ok(Some(match (plan, goal) {
         // A union matches columns by position, so the mark must come last.
-        (LogicalPlan::Join(_), Goal::Mark) => {
-            with_mark(rebuilt.clone(), plan.schema(), mark_of(rebuilt.schema())?)?
+        (LogicalPlan::Join(_), Goal::Mark(mark)) => {
+            with_mark(rebuilt.clone(), plan.schema(), mark_of(rebuilt.schema(), mark)?)?
         }
         _ => rebuilt,
     }))
@@ -244,7 +270,7 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
 
 /// The `columns` of `plan`, and then `mark`.
 fn with_mark(plan: LogicalPlan, columns: &DFSchema, mark: Expr) -> Result<LogicalPlan> {
-    let exprs = columns.columns().into_iter().map(Expr::Column).chain([mark.alias(MARK)]).collect();
+    let exprs = columns.columns().into_iter().map(Expr::Column).chain([mark]).collect();
     Projection::try_new(exprs, Arc::new(plan)).map(LogicalPlan::Projection)
 }
 
@@ -257,13 +283,13 @@ fn reach(
     if scan.fetch.is_some() {
         return Ok(None);
     }
-    if goal == Goal::Move {
+    let Goal::Mark(mark) = goal else {
         feed.moved.push(unqualified(expr)?);
         return LogicalPlanBuilder::from(feed.named_scan(Some(scan))?)
             .alias(scan.table_name.clone())?
             .build()
             .map(Some);
-    }
+    };
     let labels = feed.output().labels();
     let Some((change_type, _)) = labels.iter().find(|(_, label)| *label == Label::ChangeType)
     else {
@@ -281,5 +307,6 @@ fn reach(
         scan.filters.clone(),
         None,
     )?;
-    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, is_removal).map(Some)
+    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, is_removal.alias(mark))
+        .map(Some)
 }
