@@ -27,6 +27,10 @@ pub struct Spool {
 
 impl Exec {
     pub fn new(command: String, format: Format, cursor: Option<&Path>) -> Result<Self> {
+        // The shell would succeed, and the cursor would move past rows that nothing read.
+        if command.trim().is_empty() {
+            return Err(Failure::WrongFlags("--exec has no command".to_owned()));
+        }
         let step_path = cursor.map(|cursor| cursor.with_added_extension("step"));
         if let Some(path) = &step_path {
             await_earlier_command(path).map_err(|error| cannot_use(path, error))?;
@@ -119,10 +123,9 @@ fn cannot_use(path: &Path, error: io::Error) -> Failure {
 
 #[cfg(unix)]
 fn shell(command: &str) -> Command {
-    use std::os::unix::process::CommandExt;
     let mut shell = Command::new("/bin/sh");
-    // In a group of its own, so that Ctrl-C lets it finish the step.
-    shell.arg("-c").arg(command).process_group(0);
+    // Ctrl-C reaches the whole process group, and the command should finish its step.
+    shell.args(["-c", r#"trap '' INT; exec /bin/sh -c "$0""#, command]);
     shell
 }
 

@@ -4,7 +4,6 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::datatypes::SchemaRef;
 use datafusion::prelude::SessionConfig;
 use datafusion_iceberg_changes::{
     Bound, CacheBudgets, Caches, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep,
@@ -48,6 +47,7 @@ pub async fn run(args: ReadArgs) -> Result<()> {
         events: feed.stream(&ctx),
         stop: signals::stop_requests()?,
         follow: args.follow,
+        has_from: args.from.is_some(),
         cursor_file,
         progress: Progress::new(on_terminal || exec.is_some()),
     };
@@ -88,6 +88,7 @@ struct Delivery {
     events: Events,
     stop: watch::Receiver<bool>,
     follow: bool,
+    has_from: bool,
     cursor_file: Option<CursorFile>,
     progress: Progress,
 }
@@ -114,8 +115,9 @@ impl Delivery {
         };
         match &event {
             // Pins a `--from` that moves, such as `main`, before there is any step.
-            Some(FeedEvent::Start { cursor, .. }) if cursor.snapshot_id.is_some() => {
+            Some(FeedEvent::Start { cursor, .. }) if self.has_from => {
                 if let Some(file) = self.cursor_file.as_mut().filter(|file| file.cursor().is_none())
+                    && (cursor.snapshot_id.is_some() || file.unfinished().is_none())
                 {
                     file.commit(cursor)?;
                 }
@@ -187,7 +189,7 @@ impl Delivery {
             match event {
                 FeedEvent::Begin(step) => {
                     if !self.progress.around_output(|| output.adopt(&step.schema))? {
-                        return self.stop_at_new_schema(format, &step.schema);
+                        return self.stop_at_new_schema(format, &step);
                     }
                     if !defer {
                         begin(&mut self.cursor_file, &step.cursor)?;
@@ -213,13 +215,18 @@ impl Delivery {
         Ok(())
     }
 
-    fn stop_at_new_schema(&self, format: Format, schema: &SchemaRef) -> Result<()> {
-        let columns: Vec<_> = schema.fields().iter().map(|field| field.name()).collect();
+    fn stop_at_new_schema(&self, format: Format, step: &FeedStep) -> Result<()> {
+        let columns: Vec<_> = step.schema.fields().iter().map(|field| field.name()).collect();
+        let start = match (&self.cursor_file, step.base_snapshot_id) {
+            (Some(_), _) => "from the cursor".to_owned(),
+            (None, Some(base)) => format!("with --from {base}"),
+            (None, None) => "without --from".to_owned(),
+        };
         let message = format!(
             "stopped at a step boundary: the table's schema changed, and {format} output has a \
-             fixed one; run again from the cursor to go on with the columns {columns:?}"
+             fixed one; run again {start} to go on with the columns {columns:?}"
         );
-        if !self.follow {
+        if !self.follow || self.cursor_file.is_none() {
             return Err(Failure::Error(message));
         }
         tracing::warn!("{message}");

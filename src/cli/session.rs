@@ -45,8 +45,12 @@ pub async fn register_sources(ctx: &SessionContext, args: &SessionArgs, query: &
     if let Some((name, _)) = tables.iter().duplicates_by(|(name, _)| *name).next() {
         return Err(Failure::WrongFlags(format!("--table names `{name}` twice")));
     }
-    let mentioned =
-        |name: &str| name.to_lowercase().split(['.', '"']).all(|part| query.contains(part));
+    let parts_of = |text: &str| -> HashSet<String> {
+        let parts = text.split(|c: char| !c.is_alphanumeric() && c != '_');
+        parts.filter(|part| !part.is_empty()).map(str::to_lowercase).collect()
+    };
+    let in_query = parts_of(&query);
+    let mentioned = |name: &str| parts_of(name).is_subset(&in_query);
     // A query that mentions none has a typo, and its error should list them all.
     let any_mentioned = tables.iter().any(|(name, _)| mentioned(name));
     for (name, location) in tables.iter().filter(|(name, _)| !any_mentioned || mentioned(name)) {
@@ -87,6 +91,13 @@ pub async fn register_sources(ctx: &SessionContext, args: &SessionArgs, query: &
 pub fn source(args: &SessionArgs, table: &str) -> Result<TableSource> {
     if let Some((name, location)) = args.tables()?.into_iter().find(|(name, _)| *name == table) {
         return Ok(TableSource::path(location).with_name(name));
+    }
+    let is_near = |(name, _): &(&str, &str)| strsim::damerau_levenshtein(table, name) <= 2;
+    if let Some((name, _)) = args.tables()?.into_iter().find(is_near)
+        && !table.contains(['/', '.'])
+        && !Path::new(table).exists()
+    {
+        return Err(Failure::Error(format!("there is no table `{table}`; did you mean `{name}`?")));
     }
     let is_path = table.contains(['/', std::path::MAIN_SEPARATOR]) || !table.contains('.');
     if is_path || (args.catalog.is_none() && Path::new(table).exists()) {

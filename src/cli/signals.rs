@@ -18,6 +18,13 @@ pub fn stop_requests() -> io::Result<watch::Receiver<bool>> {
     Ok(receiver)
 }
 
+/// Is ready from the first signal on, for a server that stops by itself.
+#[cfg(feature = "ballista")]
+pub fn received() -> io::Result<impl Future<Output = ()>> {
+    let mut signals = Signals::new()?;
+    Ok(async move { signals.next().await })
+}
+
 #[cfg(unix)]
 struct Signals([tokio::signal::unix::Signal; 2]);
 

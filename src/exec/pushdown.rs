@@ -6,6 +6,7 @@
 
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
@@ -80,6 +81,23 @@ impl Query {
             wanted: wanted_sides(self, commits)?,
         })
     }
+}
+
+/// Whether `expr` has a result for every row. One that may not, such as a cast of text, must not
+/// meet the unchanged rows of a rewrite.
+pub(super) fn cannot_fail(expr: &Expr, columns: &[NestedFieldRef]) -> bool {
+    let may_fail = |expr: &Expr| {
+        Ok(match expr {
+            Expr::BinaryExpr(binary) => {
+                !binary.op.is_logic_operator() && binary.op.negate().is_none()
+            }
+            Expr::ScalarFunction(call) => call.name() != "get_field",
+            Expr::Cast(_) => column(expr, columns).is_none(),
+            Expr::Negative(_) | Expr::SimilarTo(_) | Expr::HigherOrderFunction(_) => true,
+            _ => false,
+        })
+    };
+    matches!(expr.exists(may_fail), Ok(false))
 }
 
 fn to_test(expr: &Expr, columns: &[NestedFieldRef]) -> Test {

@@ -13,6 +13,7 @@ use super::Query;
 use super::filters::{Predicate, column_names};
 use super::job::Job;
 use super::lookup::Lookup;
+use super::pushdown::cannot_fail;
 use super::resources::Resources;
 use super::schedule::Work;
 use crate::model::{Keep, Result, Side, Test, arrow_schema};
@@ -51,7 +52,7 @@ impl Sieve {
         let watch = query.filters.watch.iter().map(|expr| (expr, Keep::IfTrue));
         let early = query
             .before_comparing()
-            .filter(|_| side.is_none())
+            .filter(|c| side.is_none() && cannot_fail(&c.expr, &query.table_columns))
             .map(|c| (&c.expr, c.rule.on(Side::Delete)));
         let schema = arrow_schema(&fields);
         let predicates = watch

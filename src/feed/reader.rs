@@ -45,6 +45,7 @@ struct Window {
     plan: Arc<DeltaPlan>,
     schema: SchemaRef,
     schema_id: i32,
+    provider: ChangesTableProvider,
     rows: BoxStream<'static, Result<Ordered>>,
 }
 
@@ -64,6 +65,10 @@ impl Reader {
 
     pub fn events(mut self) -> impl Stream<Item = Result<FeedEvent>> {
         try_stream! {
+            if self.feed.poll_interval.is_some() && self.feed.source.is_frozen() {
+                let problem = "one version of a table cannot be followed; name its folder, or use its catalog";
+                Err(Error::invalid(problem).in_table(self.feed.source.name()))?;
+            }
             loop {
                 let (steps_before, mut table, mut failure) = (self.steps_ended, None, None);
                 match self.feed.source.load(&self.ctx.state()).await {
@@ -190,8 +195,8 @@ impl Reader {
             return Ok(Some(window));
         };
         check_not_ahead(&next, table)?;
-        check_columns(&next, table, window.schema_id, &window.schema, self.feed.options.shape)?;
-        if window.plan.steps.iter().any(|step| step.head == next_head) {
+        check_columns(&next, table, &window.provider)?;
+        if window.plan.steps.first().is_some_and(|step| step.head == next_head) {
             return Ok(Some(window));
         }
         if table.snapshot(next_head).is_none() {
@@ -199,7 +204,8 @@ impl Reader {
                 "the step to snapshot {next_head} was begun and not finished, and has expired"
             )));
         }
-        // The replica may hold any part of that step, so only its head is a known state.
+        // The replica may hold any part of that step, so only its head is a known state. A
+        // step short of that would take its place as the unfinished one.
         let schema_id = window.schema_id;
         drop(window);
         self.on_detour = true;
@@ -237,7 +243,8 @@ impl Reader {
         schema_id: Option<i32>,
         bridge_back: bool,
     ) -> Result<Window> {
-        let (state, options) = (self.ctx.state(), self.feed.options.clone());
+        let net = self.feed.options.net || self.on_detour;
+        let (state, options) = (self.ctx.state(), self.feed.options.clone().with_net(net));
         let provider = if bridge_back {
             ChangesTableProvider::resumed(&state, table.clone(), from, to, options, schema_id)
                 .await?
@@ -246,10 +253,10 @@ impl Reader {
         };
         let (schema, schema_id) = (provider.schema(), provider.schema_id());
         if let Some(cursor) = &self.feed.cursor {
-            check_columns(cursor, table, schema_id, &schema, self.feed.options.shape)?;
+            check_columns(cursor, table, &provider)?;
         }
         let (plan, rows) = provider.in_apply_order(&state).await?;
-        Ok(Window { plan, schema, schema_id, rows })
+        Ok(Window { plan, schema, schema_id, provider, rows })
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {

@@ -1,12 +1,12 @@
 //! Whether a reader can go on from its cursor and still equal the table.
 
-use arrow::datatypes::{DataType, Fields, Schema};
 use iceberg::spec::{NestedFieldRef, Type};
 
 use super::Cursor;
 use super::cursor::fingerprint;
 use crate::LoadedTable;
-use crate::model::{ChangesOptions, Error, Result, Shape};
+use crate::model::{ChangesOptions, Error, Result};
+use crate::sql::ChangesTableProvider;
 
 /// Checks that `cursor` was made for this table and these options.
 pub(super) fn check_identity(
@@ -60,16 +60,15 @@ pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()
     Ok(())
 }
 
-/// Checks that no name in `output` stood for another column when `cursor` was written.
+/// Checks that no name in the output or options of `provider` stood for another column when `cursor` was written.
 ///
 /// The replica would keep the old column's values in every row that no commit touches.
 pub(super) fn check_columns(
     cursor: &Cursor,
     table: &LoadedTable,
-    schema_id: i32,
-    output: &Schema,
-    shape: Shape,
+    provider: &ChangesTableProvider,
 ) -> Result<()> {
+    let schema_id = provider.schema_id();
     if cursor.schema_id == schema_id || cursor.snapshot_id.is_none() {
         return Ok(());
     }
@@ -78,21 +77,16 @@ pub(super) fn check_columns(
         Error::needs_full_reload(format!("the cursor's schema {id} is no longer in the table"))
     })?;
     let now = table.schema(schema_id)?;
-    let output = row_fields(output, shape);
-    let watched =
-        now.as_struct().fields().iter().filter(|field| output.find(&field.name).is_some());
-    match first_replaced(then.as_struct().fields(), &watched.cloned().collect::<Vec<_>>()) {
+    let is_replaced = |id: &i32| {
+        let name = now.name_by_field_id(*id)?;
+        then.field_id_by_name(name).is_some_and(|old| old != *id).then(|| name.to_owned())
+    };
+    let named = provider.feed.named_fields()?.iter().find_map(is_replaced);
+    match first_replaced(then.as_struct().fields(), &provider.output().columns).or(named) {
         None => Ok(()),
         Some(name) => Err(Error::needs_full_reload(format!(
             "column `{name}` was dropped or renamed, and added again, since the cursor"
         ))),
-    }
-}
-
-fn row_fields(output: &Schema, shape: Shape) -> &Fields {
-    match (shape, output.field_with_name("after").map(|after| after.data_type())) {
-        (Shape::Events, Ok(DataType::Struct(fields))) => fields,
-        _ => output.fields(),
     }
 }
 

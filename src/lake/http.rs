@@ -42,13 +42,19 @@ struct RedactingClient {
 #[async_trait]
 impl HttpService for RedactingClient {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        // The request has the credentials in use, which may come from the environment.
+        let (uri, headers) = (request.uri().clone(), request.headers().clone());
         let response = self.inner.execute(request).await?;
         if response.status().is_success() {
             return Ok(response);
         }
         let (head, body) = response.into_parts();
         let summary = summary(&String::from_utf8_lossy(&body.bytes().await?));
-        Ok(HttpResponse::from_parts(head, self.properties.redact(&summary).into()))
+        let sent =
+            headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+        let uri = uri.to_string();
+        let secrets = self.properties.with(sent.chain([("uri", uri.as_str())]));
+        Ok(HttpResponse::from_parts(head, secrets.redact(&summary).into()))
     }
 }
 

@@ -55,7 +55,8 @@ fn secrets(key: &str, value: &str) -> Vec<String> {
     const MARKS: [&str; 8] =
         ["token", "secret", "password", "credential", "key", "connection", "authoriz", "cookie"];
     let key = key.to_lowercase();
-    if !key.ends_with("url") && MARKS.iter().any(|mark| key.contains(mark)) {
+    let is_marked = !key.ends_with("url") && MARKS.iter().any(|mark| key.contains(mark));
+    if is_marked || key == "sig" || key.starts_with("header.") {
         // A server may echo just the secret of `id:secret` or `Bearer secret`, or its form encoding.
         let last_part = value.rsplit([':', ' ']).next();
         let parts = [Some(value), last_part].into_iter().flatten();

@@ -17,6 +17,7 @@ use iceberg_catalog_rest::{
 };
 use itertools::Itertools;
 use parking_lot::Mutex;
+use reqwest::RequestBuilder;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName};
 use reqwest::{Certificate, Client, Identity, Method, Request, StatusCode};
 use url::Url;
@@ -125,6 +126,11 @@ fn with_authentication(properties: &Properties, client: &Client) -> Result<Prope
         Some(true) => Some("sigv4".to_owned()),
         _ => properties.first_of(&["auth.type", "rest.auth.type"]).map(str::to_lowercase),
     };
+    let with_header_of = |request: RequestBuilder| {
+        let request = request.build().map_err(|error| error.without_url().to_string())?;
+        let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        Ok(properties.with(header.map(|header| ("header.authorization", header))))
+    };
     match kind.as_deref() {
         Some("oauth2") if setting("oauth2.client_id").is_some() => {
             let credential =
@@ -136,11 +142,10 @@ fn with_authentication(properties: &Properties, client: &Client) -> Result<Prope
         }
         Some("basic") => {
             let (user, password) = (required("basic.username")?, required("basic.password")?);
-            let request = client.get(uri).basic_auth(user, Some(password)).build();
-            let request = request.map_err(|error| error.without_url().to_string())?;
-            let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-            Ok(properties.with(header.map(|header| ("header.authorization", header))))
+            with_header_of(client.get(uri).basic_auth(user, Some(password)))
         }
+        // As a property, the header that a login in the URL becomes is known for a secret.
+        None if uri.password().is_some() => with_header_of(client.get(uri)),
         None | Some("oauth2" | "legacyoauth2" | "noop" | "none") => Ok(properties.clone()),
         Some(other) => {
             Err(format!("{other} authentication is not supported, only oauth2 and basic"))

@@ -161,7 +161,7 @@ fn pairing(
         ));
     }
     let implied = options.shape == Shape::Events && options.deletes == Deletes::Rows;
-    if !asked && !(implied && options.updates.is_none()) {
+    if !(asked || (implied && options.updates.is_none())) {
         return Ok(Pairing::None);
     }
     let candidates = key_candidates(schema.as_struct().fields());

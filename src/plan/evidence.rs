@@ -135,8 +135,27 @@ fn transform(transform: Transform, kind: &PrimitiveType, value: &Value) -> Optio
     if matches!(transform, Transform::Bucket(0) | Transform::Truncate(0)) {
         return None;
     }
+    // `iceberg` puts the last second of a day before 1970 into the next day.
+    if transform == Transform::Day && *value < Value::Int(0) {
+        return None;
+    }
     let input: ArrayRef =
         value.to_scalar(&arrow_type(&Type::Primitive(kind.clone())))?.to_array().ok()?;
     let output = create_transform_function(&transform).ok()?.transform(input).ok()?;
     Value::from_scalar(&ScalarValue::try_from_array(&output, 0).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_second_of_a_day_before_1970_may_be_in_that_days_partition() {
+        let field =
+            PartitionField { field_id: 1000, source_id: Some(1), transform: Transform::Day };
+        let (day, time) = (Value::Int(-10), Value::Int(-9 * 86_400_000_000 - 500_000));
+        let may =
+            through(&field, &PrimitiveType::Timestamp, Summary::constant(Some(&day)), Some(&time));
+        assert!(may.equal && may.greater);
+    }
 }

@@ -4,28 +4,72 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::catalog::Session;
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::error::{DataFusionError, Result as DataFusionResult};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::logical_expr::{Expr, ExprSchemable, Volatility};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
 use crate::model::{Error, Result, one_of};
 
-/// Whether `expr` depends on nothing but its row, so that the feed can evaluate it.
+/// Whether `expr` depends on nothing but its row and parameters, so that the feed can evaluate it.
 pub(super) fn is_self_contained(expr: &Expr) -> bool {
     let reaches_out = |expr: &Expr| {
-        Ok(subquery_of(expr).is_some()
-            || matches!(expr, Expr::OuterReferenceColumn(..) | Expr::Placeholder(_)))
+        Ok(subquery_of(expr).is_some() || matches!(expr, Expr::OuterReferenceColumn(..)))
     };
     !expr.is_volatile() && matches!(expr.exists(reaches_out), Ok(false))
 }
 
-pub(super) fn subquery_of(expr: &Expr) -> Option<&datafusion::logical_expr::Subquery> {
+pub(super) fn has_parameter(expr: &Expr) -> bool {
+    !matches!(expr.exists(|expr| Ok(matches!(expr, Expr::Placeholder(_)))), Ok(false))
+}
+
+/// The column that `expr` is, or is a field of, then the keys that lead to that field.
+pub(super) fn field_path(expr: &Expr) -> Option<(&Column, Vec<&ScalarValue>)> {
+    match expr {
+        Expr::Column(column) | Expr::OuterReferenceColumn(_, column) => Some((column, vec![])),
+        Expr::ScalarFunction(call) if call.name() == "get_field" => {
+            let (parent, keys) = call.args.split_first()?;
+            let (column, mut path) = field_path(parent)?;
+            path.extend(keys.iter().map(Expr::as_literal).collect::<Option<Vec<_>>>()?);
+            Some((column, path))
+        }
+        _ => None,
+    }
+}
+
+/// The columns, and fields of columns, that `expr` reads from its row, in its subqueries too.
+pub(super) fn fields_read(expr: &Expr) -> DataFusionResult<Vec<Expr>> {
+    let as_column = |expr: Expr| match expr {
+        Expr::OuterReferenceColumn(_, column) => Ok(Transformed::yes(Expr::Column(column))),
+        other => Ok(Transformed::no(other)),
+    };
+    let mut fields = Vec::new();
+    let mut note = |expr: &Expr, in_subquery: bool| {
+        if field_path(expr).is_none() {
+            return Ok(TreeNodeRecursion::Continue);
+        }
+        if expr.contains_outer() == in_subquery {
+            fields.push(expr.clone().transform_up(as_column)?.data);
+        }
+        Ok(TreeNodeRecursion::Jump)
+    };
+    expr.apply(|expr| {
+        if let Some(inner) = subquery_of(expr) {
+            inner.subquery.apply_with_subqueries(|plan| {
+                plan.apply_expressions(|expr| expr.apply(|expr| note(expr, true)))
+            })?;
+        }
+        note(expr, false)
+    })?;
+    Ok(fields)
+}
+
+fn subquery_of(expr: &Expr) -> Option<&datafusion::logical_expr::Subquery> {
     match expr {
         Expr::ScalarSubquery(subquery) => Some(subquery),
         Expr::Exists(exists) => Some(&exists.subquery),
@@ -80,9 +124,15 @@ pub(super) fn parse_filter(
     {
         return Err(wrong(&"it must be one predicate, such as country = 'SE'"));
     }
-    if !is_self_contained(&expr) {
+    // A row that left the filter as time passed would never come out as a delete.
+    let varies = |expr: &Expr| {
+        Ok(
+            matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable),
+        )
+    };
+    if !is_self_contained(&expr) || has_parameter(&expr) || expr.exists(varies)? {
         return Err(wrong(
-            &"it must depend on the row alone, with no subquery, parameter or volatile function",
+            &"it must depend on the row alone, with no subquery, parameter, now() or random()",
         ));
     }
     let conjuncts = split_conjunction_owned(expr);

@@ -12,22 +12,23 @@ use datafusion::common::{Column, DFSchema, JoinType};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result;
+use datafusion::logical_expr::builder::unnest_with_options;
 use datafusion::logical_expr::expr::{Exists, InSubquery};
 use datafusion::logical_expr::utils::{conjunction, disjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
     Expr, Filter, LogicalPlan, LogicalPlanBuilder, Projection, Subquery, TableScan, ident, lit,
 };
-use datafusion::optimizer::AnalyzerRule;
+use datafusion::optimizer::{AnalyzerRule, OptimizerConfig, OptimizerRule};
 use itertools::Itertools;
 
 use super::ChangesTableProvider;
-use super::expressions::{is_self_contained, subquery_of, substitute, unqualified};
+use super::expressions::{fields_read, has_parameter, is_self_contained, substitute, unqualified};
 use crate::exec::Rule;
 use crate::model::{ChangeType, Dialect, Label};
 
 pub(super) const NAME: &str = "iceberg_changes_keep_deletes";
-/// Starts the name of a column that tells a widened conjunct which rows are deletes.
-const MARK: &str = "__iceberg_changes_is_delete";
+/// Starts the name of a column that tells a widened conjunct which deletes to keep.
+const MARK: &str = "__iceberg_changes_unjudged";
 
 #[derive(Debug)]
 pub(super) struct KeepDeletes;
@@ -38,6 +39,41 @@ impl AnalyzerRule for KeepDeletes {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        Ok(Self::apply(plan)?.data)
+    }
+}
+
+/// `PREPARE` optimizes a plan without analyzing it, so this is the optimizer's first rule too.
+impl OptimizerRule for KeepDeletes {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        _: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>> {
+        let search = plan.apply_with_subqueries(|plan| {
+            Ok(match plan {
+                LogicalPlan::TableScan(scan)
+                    if feed_of(scan).is_some_and(|feed| feed.pushed != Rule::Plain) =>
+                {
+                    TreeNodeRecursion::Stop
+                }
+                _ => TreeNodeRecursion::Continue,
+            })
+        });
+        if search? == TreeNodeRecursion::Stop {
+            Self::apply(plan)
+        } else {
+            Ok(Transformed::no(plan))
+        }
+    }
+}
+
+impl KeepDeletes {
+    fn apply(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         let rewrite = |plan: LogicalPlan| {
             let rewritten = match &plan {
                 LogicalPlan::TableScan(scan) => feed_of(scan).map(|mut feed| {
@@ -52,7 +88,7 @@ impl AnalyzerRule for KeepDeletes {
             };
             Ok(rewritten.map_or(Transformed::no(plan), Transformed::yes))
         };
-        Ok(plan.transform_up_with_subqueries(rewrite)?.data)
+        plan.transform_up_with_subqueries(rewrite)
     }
 }
 
@@ -92,49 +128,30 @@ fn rewrite_filter(filter: &Filter) -> Result<Option<LogicalPlan>> {
     }
 }
 
-/// `input` filtered by `conjunct`, but for deletes in which a column that it reads is NULL.
+/// `input` filtered by `conjunct`, but for the deletes that it cannot judge.
 fn widen(input: &LogicalPlan, conjunct: &Expr) -> Result<Option<LogicalPlan>> {
-    let mut reads = conjunct.column_refs().into_iter().cloned().collect_vec();
-    let mut has_subquery = false;
-    conjunct.apply(|expr| {
-        has_subquery |= subquery_of(expr).is_some();
-        reads.extend(
-            subquery_of(expr)
-                .into_iter()
-                .flat_map(|subquery| &subquery.outer_ref_columns)
-                .filter_map(|outer| {
-                    if let Expr::OuterReferenceColumn(_, column) = outer {
-                        Some(column.clone())
-                    } else {
-                        None
-                    }
-                }),
-        );
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    let reads =
-        reads.into_iter().filter(|column| input.schema().has_column(column)).sorted().dedup();
-    let Some(reads_null) = disjunction(reads.map(|column| Expr::Column(column).is_null())) else {
-        return Ok(None);
+    // A parameter is a constant once it is bound, so such a conjunct itself can be asked.
+    let is_asked = is_self_contained(conjunct);
+    let is_of_input =
+        |field: &Expr| field.column_refs().iter().all(|c| input.schema().has_column(c));
+    let reads = fields_read(conjunct)?.into_iter().filter(is_of_input);
+    let is_null = if is_asked {
+        Some(conjunct.clone().is_null())
+    } else {
+        disjunction(reads.map(Expr::is_null))
     };
+    let Some(is_null) = is_null else { return Ok(None) };
     // Each widened conjunct adds nodes, so their count tells its mark from those below it.
     let mut nodes = 0;
     input.apply(|_| {
         nodes += 1;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let mark = &format!("{MARK}_{nodes}");
-    let Some(marked) = descend(input, reads_null.clone(), Goal::Mark(mark))? else {
+    let name = &format!("{MARK}_{nodes}");
+    let Some(marked) = descend(input, is_null, Goal::Mark { name, is_asked })? else {
         return Ok(None);
     };
-    // A parameter is a constant once it is bound, so the conjunct itself can be asked.
-    let is_unjudged = if has_subquery || conjunct.is_volatile() {
-        reads_null
-    } else {
-        conjunct.clone().is_null()
-    };
-    let widened = true_as_in_sql(with_qualified_subqueries(conjunct.clone())?)?
-        .or(ident(mark).and(is_unjudged));
+    let widened = true_as_in_sql(with_qualified_subqueries(conjunct.clone())?)?.or(ident(name));
     let filtered = LogicalPlanBuilder::from(marked).filter(widened)?.build()?;
     let columns = input.schema().columns().into_iter().map(Expr::Column).collect();
     Ok(Some(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(filtered))?)))
@@ -182,14 +199,15 @@ fn mark_of(schema: &DFSchema, mark: &str) -> Result<Expr> {
 enum Goal<'a> {
     /// Hand the expression to the feed, as a conjunct.
     Move,
-    /// Bring a mark of this name up from the feed whose columns the expression reads.
-    Mark(&'a str),
+    /// Bring a column up from the feed that marks the deletes for which the expression is true, or
+    /// reads a NULL. If the conjunct `is_asked`, only the blanks of key-only rows count as those.
+    Mark { name: &'a str, is_asked: bool },
 }
 
 /// Follows `expr`, on the output of `plan`, down to a feed whose rows pass through `plan` one
 /// by one, and rebuilds `plan` for the goal. `None` if there is no such feed.
 fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalPlan>> {
-    if goal == Goal::Move && !is_self_contained(&expr) {
+    if goal == Goal::Move && (!is_self_contained(&expr) || has_parameter(&expr)) {
         return Ok(None);
     }
     let index = |column: &Column| plan.schema().index_of_column(column);
@@ -209,6 +227,17 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
         LogicalPlan::SubqueryAlias(alias) => (0, on_input(&alias.input)?),
         LogicalPlan::Projection(_) => {
             (0, substitute(expr, |column| Ok(exprs[index(column)?].clone().unalias()))?)
+        }
+        LogicalPlan::Unnest(unnest) => {
+            let passes_through = |column: &&Column| {
+                unnest.input.schema().has_column(column) && !unnest.exec_columns.contains(column)
+            };
+            let reached = match expr.column_refs().iter().all(passes_through) {
+                true => descend(&unnest.input, expr, goal)?,
+                false => None,
+            };
+            let (columns, options) = (unnest.exec_columns.clone(), unnest.options.clone());
+            return reached.map(|input| unnest_with_options(input, columns, options)).transpose();
         }
         LogicalPlan::Join(join) => {
             let columns = expr.column_refs();
@@ -235,7 +264,7 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
                 *input = match (reached, goal) {
                     (Some(reached), _) => reached,
                     (None, Goal::Move) => other.filter(expr)?.build()?,
-                    (None, Goal::Mark(mark)) => {
+                    (None, Goal::Mark { name: mark, .. }) => {
                         with_mark(input.clone(), input.schema(), lit(false).alias(mark))?
                     }
                 };
@@ -246,7 +275,7 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     };
     let Some(mut reached) = descend(&inputs[at], expr, goal)? else { return Ok(None) };
     match (plan, &reached) {
-        (LogicalPlan::Projection(_), _) if let Goal::Mark(mark) = goal => {
+        (LogicalPlan::Projection(_), _) if let Goal::Mark { name: mark, .. } = goal => {
             exprs.push(mark_of(reached.schema(), mark)?);
             return Projection::try_new(exprs, Arc::new(reached))
                 .map(LogicalPlan::Projection)
@@ -261,7 +290,7 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     let rebuilt = plan.with_new_exprs(exprs, inputs)?;
     Ok(Some(match (plan, goal) {
         // A union matches columns by position, so the mark must come last.
-        (LogicalPlan::Join(_), Goal::Mark(mark)) => {
+        (LogicalPlan::Join(_), Goal::Mark { name: mark, .. }) => {
             with_mark(rebuilt.clone(), plan.schema(), mark_of(rebuilt.schema(), mark)?)?
         }
         _ => rebuilt,
@@ -283,7 +312,7 @@ fn reach(
     if scan.fetch.is_some() {
         return Ok(None);
     }
-    let Goal::Mark(mark) = goal else {
+    let Goal::Mark { name: mark, is_asked } = goal else {
         feed.moved.push(unqualified(expr)?);
         return LogicalPlanBuilder::from(feed.named_scan(Some(scan))?)
             .alias(scan.table_name.clone())?
@@ -291,15 +320,24 @@ fn reach(
             .map(Some);
     };
     let labels = feed.output().labels();
-    let Some((change_type, _)) = labels.iter().find(|(_, label)| *label == Label::ChangeType)
-    else {
-        return Ok(None);
+    let label = |wanted| {
+        let (name, _) = labels.iter().find(|(_, label)| *label == wanted)?;
+        Some(Expr::Column(Column::new(Some(scan.table_name.clone()), *name)))
     };
+    let Some(change_type) = label(Label::ChangeType) else { return Ok(None) };
     let removals = [ChangeType::Delete, ChangeType::UpdateBefore]
         .into_iter()
         .cartesian_product([Dialect::Iceberg, Dialect::Spark]);
-    let is_removal = ident(*change_type)
+    let is_removal = change_type
         .in_list(removals.map(|(change, dialect)| lit(change.name(dialect))).collect(), false);
+    let mut reads_null = disjunction(fields_read(&expr)?.into_iter().map(Expr::is_null));
+    let can_evaluate = is_self_contained(&expr);
+    if is_asked && can_evaluate {
+        reads_null =
+            reads_null.zip(label(Label::DeleteKey)).map(|(null, key)| null.and(key.is_not_null()));
+    }
+    let is_unjudged = disjunction(reads_null.into_iter().chain(can_evaluate.then_some(expr)));
+    let marked = is_removal.and(is_unjudged.unwrap_or(lit(false))).alias(mark);
     let whole = TableScan::try_new(
         scan.table_name.clone(),
         scan.source.clone(),
@@ -307,6 +345,5 @@ fn reach(
         scan.filters.clone(),
         None,
     )?;
-    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, is_removal.alias(mark))
-        .map(Some)
+    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, marked).map(Some)
 }

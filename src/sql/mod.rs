@@ -7,6 +7,7 @@ mod expressions;
 mod functions;
 mod keep_deletes;
 mod listings;
+mod mark_joins;
 mod provider;
 mod spark_clause;
 mod tables;
@@ -24,6 +25,8 @@ pub use provider::{ChangesTableProvider, Distributed};
 pub(crate) use tables::CurrentRows;
 pub use tables::register_table;
 
+use self::keep_deletes::KeepDeletes;
+use self::mark_joins::RefreshMarkJoins;
 use crate::storage::Caches;
 
 /// Adds `changes()`, `change_events()`, `change_plan()` and `snapshots()` to a session, with
@@ -34,14 +37,28 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
     for function in functions::Function::ALL {
         ctx.register_udtf(function.name(), Arc::new(function));
     }
-    let state = ctx.state_ref();
-    let mut state = state.write();
-    let rule = Arc::new(keep_deletes::KeepDeletes);
-    if state.analyzer().rules.iter().all(|other| other.name() != keep_deletes::NAME) {
+    let optimizers = {
+        let state = ctx.state_ref();
+        let mut state = state.write();
+        if state.analyzer().rules.iter().any(|rule| rule.name() == keep_deletes::NAME) {
+            return Ok(());
+        }
         let caches = Caches::of(state.config());
         state.config_mut().set_extension(caches);
-        state.add_analyzer_rule(rule);
+        state.add_analyzer_rule(Arc::new(KeepDeletes));
         state.register_relation_planner(Arc::new(functions::CallPlanner))?;
+        state.optimizers().to_vec()
+    };
+    // A session can only append an optimizer rule, and ours have their places.
+    for rule in &optimizers {
+        ctx.remove_optimizer_rule(rule.name());
+    }
+    ctx.add_optimizer_rule(Arc::new(KeepDeletes));
+    for rule in optimizers {
+        ctx.add_optimizer_rule(rule.clone());
+        if rule.name() == RefreshMarkJoins::AFTER {
+            ctx.add_optimizer_rule(Arc::new(RefreshMarkJoins));
+        }
     }
     Ok(())
 }

@@ -14,11 +14,12 @@ use datafusion::logical_expr::{
     Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType,
 };
 use datafusion::physical_plan::ExecutionPlan;
+use foldhash::quality::FixedState;
 use futures::stream::BoxStream;
 use iceberg::spec::{NestedFieldRef, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
-use super::expressions::{is_self_contained, parse_filter, prepare};
+use super::expressions::{field_path, fields_read, is_self_contained, parse_filter, prepare};
 use crate::exec::{Conjunct, Filters, Operators, Ordered, Query, Rule};
 use crate::model::{
     Bound, ChangesOptions, Error, Output, Pairing, Result, Shape, arrow_schema, printable, promotes,
@@ -226,7 +227,10 @@ impl ChangesTableProvider {
     /// not by provider, and would otherwise answer two feeds in one query with the same rows.
     pub(super) fn named_scan(self, like: Option<&TableScan>) -> DataFusionResult<LogicalPlan> {
         let conjuncts = self.moved.iter().map(|conjunct| format!(" WHERE {conjunct}")).join("");
-        let name = TableReference::bare(printable(&format!("{}{conjuncts}", self.feed.name)));
+        // An expression prints without its parentheses, so its text does not identify it.
+        let hash = FixedState::default().hash_one(&self.moved);
+        let hash = if self.moved.is_empty() { String::new() } else { format!(" #{hash:016x}") };
+        let name = TableReference::bare(printable(&format!("{}{conjuncts}{hash}", self.feed.name)));
         let source = provider_as_source(Arc::new(Self { is_named: true, ..self }));
         let (projection, fetch) =
             like.map_or((None, None), |scan| (scan.projection.clone(), scan.fetch));
@@ -238,7 +242,7 @@ impl ChangesTableProvider {
         TableScan::try_new(name, source, projection, filters, fetch).map(LogicalPlan::TableScan)
     }
 
-    pub(super) fn output(&self) -> &Output {
+    pub(crate) fn output(&self) -> &Output {
         &self.feed.output
     }
 }
@@ -275,7 +279,7 @@ impl Feed {
             table.metadata.current_snapshot_id,
             table_schema.schema_id(),
         );
-        let identity = foldhash::quality::FixedState::default().hash_one(identity) as u32;
+        let identity = FixedState::default().hash_one(identity) as u32;
         Ok(Self {
             name: format!("{function}({}@{identity:08x}, {arguments})", table.name()),
             uuid: table.uuid().map(str::to_owned),
@@ -304,9 +308,9 @@ impl Feed {
             .iter()
             .flat_map(Expr::column_refs)
             .filter_map(|column| columns.field_by_name(&column.name));
-        let filtered = filtered.collect_vec();
+
         let read: Vec<NestedFieldRef> =
-            self.output.columns.iter().chain(filtered.iter().copied()).cloned().collect();
+            self.output.columns.iter().chain(filtered).cloned().collect();
         if !self.is_schema_chosen {
             let latest = table.schema(window.schema_id)?;
             let fits = |field: &&NestedFieldRef| {
@@ -321,14 +325,29 @@ impl Feed {
                 )));
             }
         }
-        let mut named = filtered.iter().map(|field| field.id).collect_vec();
+        window.check_schema(&self.table_schema, &read, &self.named_fields()?)
+    }
+
+    /// The ids of the fields that the options name.
+    pub fn named_fields(&self) -> Result<Vec<i32>> {
+        let mut named = Vec::new();
+        for expr in &self.watch {
+            for (column, keys) in fields_read(expr)?.iter().filter_map(field_path) {
+                let mut name = column.name.clone();
+                named.extend(self.table_schema.field_id_by_name(&name));
+                for key in keys {
+                    name = format!("{name}.{key}");
+                    named.extend(self.table_schema.field_id_by_name(&name));
+                }
+            }
+        }
         if self.options.columns.is_some() {
             named.extend(self.output.columns.iter().map(|field| field.id));
         }
         if let Pairing::Key(ids) = &self.output.pairing {
             named.extend(ids);
         }
-        window.check_schema(&self.table_schema, &read, &named)
+        Ok(named)
     }
 }
 

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
+use super::TableMetadata;
 use super::files::{read_failed, split_remote};
 use crate::model::{Error, Result};
 
@@ -89,10 +90,16 @@ pub(super) async fn find(store: Arc<dyn ObjectStore>, path: Path, location: &str
 
 impl Folder {
     async fn current(&self) -> Result<Option<Found>> {
-        match self.hinted().await? {
-            Some(meta) => Ok(Some(self.found(meta, false))),
-            None => Ok(self.highest().await?.map(|meta| self.found(meta, true))),
-        }
+        let Some(hinted) = self.hinted().await? else {
+            return Ok(self.highest_above(None).await?.map(|meta| self.found(meta, true)));
+        };
+        // Only names like `v3` can be probed forward. For others the folder shows a stale hint.
+        let name = hinted.location.filename().unwrap_or_default();
+        let later = match name.starts_with('v') && !name.contains('-') {
+            true => None,
+            false => self.highest_above(version_of(name)).await?,
+        };
+        Ok(Some(later.map_or_else(|| self.found(hinted, false), |meta| self.found(meta, true))))
     }
 
     fn found(&self, meta: ObjectMeta, guessed: bool) -> Found {
@@ -107,9 +114,10 @@ impl Folder {
         let hint = async { self.store.get(&path).await?.bytes().await };
         let Some(hint) = present(&self.location, hint.await)? else { return Ok(None) };
         let hint = String::from_utf8_lossy(&hint);
-        let Ok(mut version) = hint.trim().parse::<u32>().map(u64::from) else {
-            // Some writers hint at a file's name.
-            return self.named(hint.trim().trim_end_matches(SUFFIXES[0])).await;
+        // Some writers hint at a file's name.
+        let stem = hint.trim().trim_end_matches(SUFFIXES[0]);
+        let Ok(mut version) = stem.trim_start_matches('v').parse::<u32>().map(u64::from) else {
+            return self.named(stem).await;
         };
         let mut latest = None;
         while let Some(meta) = self.named(&format!("v{version}")).await? {
@@ -129,13 +137,19 @@ impl Folder {
         Ok(None)
     }
 
-    async fn highest(&self) -> Result<Option<ObjectMeta>> {
+    async fn highest_above(&self, floor: Option<u64>) -> Result<Option<ObjectMeta>> {
         let listing =
             present(&self.location, self.store.list_with_delimiter(Some(&self.path)).await)?;
         let files = listing.into_iter().flat_map(|listing| listing.objects);
         let versions =
             files.filter_map(|meta| Some((version_of(meta.location.filename()?)?, meta)));
-        let mut highest = versions.max_set_by_key(|(version, _)| *version);
+        let versions = versions.collect_vec();
+        let newest =
+            versions.iter().map(|(_, meta)| meta).max_by_key(|meta| meta.last_modified).cloned();
+        let mut highest = versions
+            .into_iter()
+            .filter(|(version, _)| Some(*version) > floor)
+            .max_set_by_key(|(version, _)| *version);
         if highest.len() > 1 {
             let names = highest
                 .iter()
@@ -147,7 +161,26 @@ impl Folder {
                 self.location
             )));
         }
-        Ok(highest.pop().map(|(_, meta)| meta))
+        let Some(((_, highest), newest)) = highest.pop().zip(newest) else { return Ok(None) };
+        // A table that is dropped and created again counts from 0, beside the old one's files.
+        if newest.last_modified > highest.last_modified
+            && let Some((old, new)) =
+                self.uuid_in(&highest).await?.zip(self.uuid_in(&newest).await?)
+            && old != new
+        {
+            return Err(Error::invalid(format!(
+                "{} holds the metadata of two tables; name the current file, or use the table's catalog",
+                self.location
+            )));
+        }
+        Ok(Some(highest))
+    }
+
+    /// `None` if the file is gone, or is not written in full yet.
+    async fn uuid_in(&self, file: &ObjectMeta) -> Result<Option<String>> {
+        let bytes = async { self.store.get(&file.location).await?.bytes().await };
+        let bytes = present(&self.location, bytes.await)?;
+        Ok(bytes.and_then(|bytes| TableMetadata::parse(&self.location, &bytes).ok()?.0.uuid))
     }
 }
 

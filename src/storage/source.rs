@@ -74,6 +74,14 @@ impl TableSource {
         self
     }
 
+    /// Whether every load gives the same version of the table.
+    pub(crate) fn is_frozen(&self) -> bool {
+        match &self.origin {
+            Origin::Path(location) => folder::is_metadata_file(location),
+            origin => matches!(origin, Origin::Table(_) | Origin::Loaded(_)),
+        }
+    }
+
     /// Reads the table's metadata, and no manifest.
     #[tracing::instrument(level = "debug", name = "load_table", skip_all, fields(table = self.name))]
     pub async fn load(&self, session: &dyn Session) -> Result<LoadedTable> {
@@ -201,7 +209,11 @@ pub(crate) async fn catalog_failed(
         ErrorKind::TableNotFound | ErrorKind::NamespaceNotFound => {
             let valid = match catalog.list_tables(ident.namespace()).await {
                 Ok(tables) => one_of(ident.name(), tables.iter().map(TableIdent::name)),
-                Err(_) => "check its namespace".to_owned(),
+                Err(_) => {
+                    let known = catalog.list_namespaces(ident.namespace().parent().as_ref()).await;
+                    let known = known.unwrap_or_default().into_iter().map(|name| name.join("."));
+                    format!("check its namespace ({})", one_of(&ident.namespace().join("."), known))
+                }
             };
             Error::invalid(format!("the catalog has no table `{ident}`; {valid}"))
         }

@@ -112,6 +112,9 @@ fn a_cluster_answers_as_one_process_does() {
         "SELECT * FROM changes(TABLE, 'main~2', key => 'id', net => true, filter => 'amount < 20')",
         "SELECT * FROM changes(TABLE, 'main', 'main')",
         "SELECT * FROM FEED WHERE false",
+        "SELECT id, count(*) FILTER (WHERE _change_type = 'DELETE') OVER (PARTITION BY id) FROM FEED",
+        "SELECT count(*) FROM FEED GROUP BY GROUPING SETS (())",
+        "SELECT id, count(*) FILTER (WHERE _change_type = 'DELETE'), count(DISTINCT amount) FROM FEED GROUP BY 1",
         "SELECT * FROM snapshots(TABLE)",
     ];
     for query in unordered.map(fill) {

@@ -196,6 +196,31 @@ async fn a_stale_hint_is_probed_forward() {
 }
 
 #[tokio::test]
+async fn a_stale_hint_at_a_name_gives_way_to_the_highest_version() {
+    let table = table();
+    let first = format!("{}/metadata/v1.metadata.json", table.path());
+    fs::copy(&first, first.replace("v1.", "00001-a.")).unwrap();
+    for (name, fallbacks) in [("v1.metadata.json", 0), ("00001-a", 1)] {
+        fs::write(hint(&table), name).unwrap();
+        assert_eq!(last_commit(&session(), table.path()).await, LAST_COMMIT);
+        assert_eq!(plan_of(&table).await.fell_back.len(), fallbacks);
+    }
+}
+
+#[tokio::test]
+async fn a_newer_table_beside_a_dropped_one_is_an_error() {
+    let (dropped, created) = (table(), table());
+    let first = format!("{}/metadata/00000-a.metadata.json", dropped.path());
+    fs::copy(created.metadata_path(), &first).unwrap();
+    let later = std::time::SystemTime::now() + std::time::Duration::from_secs(1);
+    fs::File::options().write(true).open(first).unwrap().set_modified(later).unwrap();
+    fs::remove_file(hint(&dropped)).unwrap();
+    let error =
+        feed_error(&session(), &format!("SELECT * FROM changes('{}', NULL)", dropped.path())).await;
+    assert!(error.to_string().contains("two tables"), "{error}");
+}
+
+#[tokio::test]
 async fn without_a_hint_the_highest_version_is_a_fallback() {
     let mut table = table();
     // Past 9, so that the order of the names is not that of the versions.

@@ -166,6 +166,21 @@ async fn a_nested_default_fills_the_structs_that_are_there() {
 }
 
 #[tokio::test]
+async fn a_filter_on_a_nested_field_that_was_added_again_needs_a_reload() {
+    let mut table = addresses();
+    let city = |id| Some(NestedField::optional(id, "city", PrimitiveType::String.into()));
+    table.evolve(|fields| fields[1] = address(city(5)));
+    table.append(&table.batch(json!([[5, [50, "Side", "Lund"]]])));
+    table.evolve(|fields| fields[1] = address(city(6)));
+    let feed = |filter| {
+        format!("SELECT id FROM changes('{}', 'main', filter => '{filter}')", table.path())
+    };
+    let error = feed_error(&session(), &feed("address.city IS NULL")).await;
+    assert!(matches!(error, Error::NeedsFullReload(_)), "{error:?}");
+    assert!(rows(&session(), &feed("address.zip IS NULL")).await.is_empty());
+}
+
+#[tokio::test]
 async fn a_nested_field_can_be_an_equality_key() {
     let mut table = addresses();
     for key in [json!([[null, [20, "Other"]]]), json!([[null, [null, "Other"]]])] {

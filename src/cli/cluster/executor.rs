@@ -7,6 +7,7 @@ use backon::{ConstantBuilder, Retryable};
 use ballista_core::registry::BallistaFunctionRegistry;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use datafusion::prelude::SessionContext;
+use futures::FutureExt;
 use tempfile::TempDir;
 
 use super::args::warn_if_exposed;
@@ -68,6 +69,7 @@ pub async fn run(args: ExecutorArgs) -> Result<()> {
     };
     warn_if_exposed(data);
     announce(format_args!("executor starting on {data}, in {}", work_dir.path().display()));
+    let signal = crate::signals::received()?;
     start_executor_process(Arc::new(config)).await.map_err(|error| {
         Failure::Error(format!(
             "cannot join the scheduler at {}; it must be able to reach --bind ({}): {error}",
@@ -75,6 +77,10 @@ pub async fn run(args: ExecutorArgs) -> Result<()> {
             data.ip()
         ))
     })?;
+    if signal.now_or_never().is_none() {
+        let problem = "the scheduler took this executor for lost; start it again";
+        return Err(Failure::Error(problem.to_owned()));
+    }
     announce("executor stopped");
     Ok(())
 }

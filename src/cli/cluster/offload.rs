@@ -17,6 +17,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -92,9 +93,12 @@ fn can_run_there(node: &Arc<dyn ExecutionPlan>) -> bool {
     if node.is::<RepartitionExec>() {
         return matches!(node.output_partitioning(), Partitioning::Hash(..)) && is_unordered;
     }
-    const PER_PARTITION: [&str; 10] = [
-        "AggregateExec",
-        "BoundedWindowAggExec",
+    if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
+        // The codec drops an empty grouping set.
+        return !aggregate.group_expr().has_grouping_set();
+    }
+    // No windows: the codec drops their `FILTER`.
+    const PER_PARTITION: [&str; 7] = [
         "CooperativeExec",
         "FilterExec",
         "LocalLimitExec",
@@ -102,7 +106,6 @@ fn can_run_there(node: &Arc<dyn ExecutionPlan>) -> bool {
         "SortExec",
         "SortExec(TopK)",
         "UnionExec",
-        "WindowAggExec",
     ];
     FEED_OPERATORS.contains(&node.name()) || PER_PARTITION.contains(&node.name())
 }

@@ -35,6 +35,32 @@ fn a_moving_from_is_pinned_before_the_first_step() {
 }
 
 #[test]
+fn a_moving_from_is_pinned_on_an_empty_table() {
+    let (mut table, home) = (TestTable::new(2, orders()), Home::new());
+    assert_eq!(home.resume(table.path(), &["--from", "main"]).text(), "");
+    insert(&mut table, 3);
+    assert_eq!(changes(&home.resume(table.path(), &["--from", "main"]).json()), ["INSERT 3"]);
+}
+
+#[test]
+fn what_could_deliver_nothing_is_refused() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    home.resume(table.path(), &["--exec", " "]).fails(2, "--exec has no command");
+    home.resume(&table.metadata_path(), &["--follow"]).fails(1, "cannot be followed");
+    assert_eq!(home.cursor(), None);
+}
+
+#[test]
+fn a_filtered_name_that_passes_to_another_column_needs_a_reload() {
+    let ((mut table, _), home) = (three_commits(2), Home::new());
+    let flags = ["--columns=id", "--filter=country = 'SE'"];
+    home.resume(table.path(), &flags).text();
+    table.evolve(|fields| std::sync::Arc::make_mut(&mut fields[2]).name = "old".to_owned());
+    table.add_column("country", PrimitiveType::String);
+    home.resume(table.path(), &flags).fails(3, "`country`");
+}
+
+#[test]
 fn a_version_1_cursor_is_still_read_and_written() {
     let stored = fs::read_to_string(fixtures().join("../cursors/version-1.json")).unwrap();
     let (table, home) = (fixture("appends"), Home::new());
@@ -248,6 +274,19 @@ fn a_net_step_applied_before_a_crash_is_not_netted_away() {
     crash_after_applying(&home, &table, &["--net"]);
     table.commit(|c| c.delete(Mode::CopyOnWrite, "id = 3"));
     home.resume(table.path(), &["--net", "--exec", "cat >> feed.jsonl"]).text();
+    assert_eq!(Replica::from_feed(&home.read("feed.jsonl")), Replica::of(&table));
+}
+
+#[test]
+fn a_net_step_applied_before_a_crash_is_not_replaced_by_its_first_commit() {
+    let (mut table, home) = (TestTable::new(2, orders()), Home::new());
+    insert(&mut table, 1);
+    let first = table.head().unwrap();
+    insert(&mut table, 2);
+    crash_after_applying(&home, &table, &["--net"]);
+    home.resume(table.path(), &["--exec", "false"]).fails(1, "the cursor has not moved");
+    table.rollback(first);
+    home.resume(table.path(), &["--exec", "cat >> feed.jsonl"]).text();
     assert_eq!(Replica::from_feed(&home.read("feed.jsonl")), Replica::of(&table));
 }
 

@@ -100,6 +100,27 @@ fn a_failing_store_shows_none() {
 }
 
 #[test]
+fn a_token_from_the_environment_or_a_login_in_a_uri_is_not_echoed() {
+    let store = Server::start(|request| echo(400, request));
+    let home = Home::new()
+        .with_variable("AWS_ENDPOINT", &store.url())
+        .with_variable("AWS_ACCESS_KEY_ID", "id")
+        .with_variable("AWS_SECRET_ACCESS_KEY", "hush-key")
+        .with_variable("AWS_SESSION_TOKEN", "hush-token");
+    home.run(&["log", "s3://b/t"]).fails(1, "bad token ***");
+
+    let catalog = Server::start(|request| {
+        let message =
+            format!("no {} {}", request.header("authorization"), request.header("x-auth"));
+        Response::new(403, json!({ "error": { "message": message, "type": "Error", "code": 403 } }))
+    });
+    let uri = format!("--property=uri={}", catalog.url().replace("//", "//me:hush-login@"));
+    let args =
+        ["log", "shop.orders", "--catalog=prod", &uri, "--property=header.X-Auth=hush-header"];
+    home.run(&args).fails(1, "no *** ***");
+}
+
+#[test]
 fn a_failing_catalog_shows_none() {
     let store = Server::start(Response::fixture_object);
     for path in ["/tokens", "/config", "/orders"] {
