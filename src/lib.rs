@@ -23,30 +23,24 @@
 //!
 //! - [`register`] adds the SQL functions; [`register_table`] and [`register_catalog`] name tables.
 //! - [`ChangesTableProvider`] is the same feed with typed [`Bound`]s and [`ChangesOptions`].
+//! - [`ChangeFeed`] streams it in apply order, with a [`Cursor`] after each step.
 //! - [`DeltaPlan`] says what a feed will read.
 
-// Each folder uses only those listed before it.
-mod model;
-
-mod storage;
-
-mod read;
-
-mod plan;
-
 mod exec;
-
-mod sql;
-
 mod feed;
-
 mod lake;
-
+mod model;
+mod plan;
 #[cfg(feature = "proto")]
 mod proto;
+mod read;
+mod sql;
+mod storage;
 
-pub use feed::*;
-pub use lake::*;
+pub use feed::{ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep};
+#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
+pub use lake::LakeCatalog;
+pub use lake::LakeStores;
 pub use model::{
     Bound, ChangeType, ChangesOptions, Deletes, Detail, Dialect, Error, Result, Shape,
 };

@@ -46,7 +46,12 @@ fn main() -> ExitCode {
 
 /// Commands run on this thread, which is none of the runtime's workers, so their writes may block.
 fn run(command: Command) -> Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // Each thread that reads a local file keeps a heap of its own. Servers block theirs for longer.
+    if matches!(command, Command::Sql(_) | Command::Read(_)) {
+        runtime.max_blocking_threads(2 * std::thread::available_parallelism()?.get().max(2));
+    }
+    let runtime = runtime.enable_all().build()?;
     let outcome = match command {
         Command::Sql(args) => runtime.block_on(query::run(args)),
         Command::Read(args) => runtime.block_on(read::run(*args)),

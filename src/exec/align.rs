@@ -6,18 +6,20 @@
 //! so a wrong guess costs time and nothing else. Memory is one batch of each stream.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::not_distinct;
-use arrow::compute::{filter_record_batch, take_record_batch};
+use arrow::compute::{cast, filter_record_batch, take_record_batch};
+use arrow::datatypes::{DataType, Schema};
 use datafusion::common::hash_utils::{RandomState, create_hashes};
 use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::keys::encode;
 use super::shelves::Shelf;
-use crate::model::{Metrics, Result, Side};
+use crate::model::{Metrics, Result, Side, batch_of};
 
 /// One in this many unmatched rows is remembered, to find the streams' offset again.
 const ANCHOR_SPACING: usize = 1024;
@@ -54,10 +56,9 @@ impl Track {
         let Some(rows) = self.rows.take() else { return Ok(()) };
         let count = matched.len();
         if matched.count_set_bits() < count {
-            self.unmatched.push(filter_record_batch(
-                &rows.slice(0, count),
-                &BooleanArray::new(!matched, None),
-            )?)?;
+            let unmatched = BooleanArray::new(!matched, None);
+            self.unmatched
+                .push(without_views(filter_record_batch(&rows.slice(0, count), &unmatched)?)?)?;
         }
         self.passed += count as u64;
         self.rows = (count < rows.num_rows()).then(|| rows.slice(count, rows.num_rows() - count));
@@ -209,6 +210,19 @@ impl Aligner {
         }
         Ok(())
     }
+}
+
+/// Copies the strings out of their pages, which a view would keep alive.
+fn without_views(batch: RecordBatch) -> Result<RecordBatch> {
+    let (schema, mut columns, rows) = batch.into_parts();
+    let mut fields = schema.fields().to_vec();
+    for (field, column) in fields.iter_mut().zip(&mut columns) {
+        if *field.data_type() == DataType::Utf8View {
+            *column = cast(column, &DataType::Utf8)?;
+            Arc::make_mut(field).set_data_type(DataType::Utf8);
+        }
+    }
+    batch_of(&Arc::new(Schema::new(fields)), columns, rows)
 }
 
 /// Which rows are equal in two batches of one length.

@@ -112,6 +112,10 @@ impl Predicate {
         })
     }
 
+    pub fn reads(&self, column: &str) -> bool {
+        self.inputs.column_with_name(column).is_some()
+    }
+
     /// True, false or NULL for each row.
     pub fn verdicts(&self, batch: &RecordBatch) -> Result<BooleanArray> {
         let columns =

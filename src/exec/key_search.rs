@@ -2,7 +2,7 @@
 //! data file's key columns. Keys that outgrow memory are matched bucket by bucket.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::datatypes::{Int64Type, UInt32Type};
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
 use super::buckets::{Matching, Table, build, match_all};
-use super::keys::Key;
+use super::keys::{Key, Screen};
 use super::rows::RowSource;
 use super::shelves::{Shelf, Shelves};
 use crate::model::{Result, Summary, Test};
@@ -154,6 +154,8 @@ struct Holders {
     first: Vec<u32>,
     /// A delete's index, and the next link.
     links: Vec<(u32, u32)>,
+    /// Made once all keys are in.
+    screen: OnceLock<Screen>,
 }
 
 impl Holders {
@@ -172,8 +174,8 @@ impl Probe {
         let file_numbers = batch.column(batch.num_columns() - 2).as_primitive::<UInt32Type>();
         let positions = batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>();
         let keys = self.key.encode(batch)?;
-        for (row, key) in table.keys.find(&keys).enumerate() {
-            let Some(key) = key else { continue };
+        let screen = table.tally.screen.get_or_init(|| table.keys.screen());
+        for (row, key) in table.keys.find_few(&keys, screen) {
             let (file, hits) = &files[file_numbers.value(row) as usize];
             let applying = table.tally.of(key).filter(|at| {
                 let delete = &run.deletes[*at].file;
@@ -222,7 +224,7 @@ impl Matching for Probe {
                 holders.first[*key] = holders.links.len() as u32 - 1;
             }
         }
-        4 * holders.first.capacity() + 8 * holders.links.capacity()
+        4 * keys + 4 * holders.first.capacity() + 8 * holders.links.capacity()
     }
 
     async fn finish(&self, table: Table<Holders>, rows: &[Shelf; 2]) -> Result<()> {

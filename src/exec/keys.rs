@@ -153,6 +153,8 @@ impl KeyTable {
     /// The number of each key, giving new keys the next ones.
     pub fn insert(&mut self, keys: &Rows) -> Vec<usize> {
         let Self { index, bytes, ends, hasher } = self;
+        index.reserve(keys.num_rows(), |(_, hash)| spread(*hash));
+        bytes.reserve(keys.lengths().sum());
         let number = |key: arrow::row::Row| {
             let (key, hash) = (key.data(), hasher.hash_one(key.data()) as u32);
             let is_same = |(number, other): &(u32, u32)| {
@@ -171,14 +173,56 @@ impl KeyTable {
         keys.iter().map(number).collect()
     }
 
+    /// A filter of the table's keys, for searches that mostly miss.
+    pub fn screen(&self) -> Screen {
+        let mut screen = Screen(vec![0; (self.len() / 4).next_power_of_two()]);
+        for (_, hash) in &self.index {
+            let (word, bits) = screen.place(*hash);
+            screen.0[word] |= bits;
+        }
+        screen
+    }
+
+    /// The row and number of each key that is in the table, whose screen is `screen`.
+    pub fn find_few<'a>(
+        &'a self,
+        keys: &'a Rows,
+        screen: &Screen,
+    ) -> impl Iterator<Item = (usize, usize)> + 'a {
+        // No branch depends on a key here, so the reads from memory overlap.
+        let (mut passed, mut count) = (vec![0; keys.num_rows()], 0);
+        for (row, key) in keys.iter().enumerate() {
+            let (word, bits) = screen.place(self.hasher.hash_one(key.data()) as u32);
+            passed[count] = row;
+            count += usize::from(screen.0[word] & bits == bits);
+        }
+        passed
+            .into_iter()
+            .take(count)
+            .filter_map(|row| Some((row, self.number_of(keys.row(row).data())?)))
+    }
+
     /// The number of each key that is in the table.
     pub fn find<'a>(&'a self, keys: &'a Rows) -> impl Iterator<Item = Option<usize>> + 'a {
-        keys.iter().map(|key| {
-            let (key, hash) = (key.data(), self.hasher.hash_one(key.data()) as u32);
-            let is_same = |(number, other): &(u32, u32)| {
-                *other == hash && key_at(&self.bytes, &self.ends, *number) == key
-            };
-            self.index.find(spread(hash), is_same).map(|(number, _)| *number as usize)
-        })
+        keys.iter().map(|key| self.number_of(key.data()))
+    }
+
+    fn number_of(&self, key: &[u8]) -> Option<usize> {
+        let hash = self.hasher.hash_one(key) as u32;
+        let is_same = |(number, other): &(u32, u32)| {
+            *other == hash && key_at(&self.bytes, &self.ends, *number) == key
+        };
+        self.index.find(spread(hash), is_same).map(|(number, _)| *number as usize)
+    }
+}
+
+/// A Bloom filter of two to four bytes a key, with each key's bits in one word.
+pub(super) struct Screen(Vec<u64>);
+
+impl Screen {
+    fn place(&self, hash: u32) -> (usize, u64) {
+        let mixed = u64::from(hash).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let bits = 1 << (mixed >> 58) | 1 << (mixed >> 52 & 63) | 1 << (mixed >> 46 & 63);
+        (hash as usize & (self.0.len() - 1), bits)
     }
 }

@@ -136,19 +136,21 @@ async fn fetch_carried(
     if hits.range(during.clone()).next().is_none() {
         return Ok(());
     }
-    let mut dead = source.deleted(&carried.file, &carried.position_deletes).await?;
-    let mut deaths = Vec::new();
-    for (lifetime, rows) in hits {
-        if let Lifetime::AddedIn(step) = lifetime
-            && during.contains(&lifetime)
-        {
-            deaths.extend((&rows - &dead).into_iter().map(|row| (row, (step - first_step) as u32)));
-        }
-        dead |= rows;
-    }
-    deaths.sort_unstable();
+    let dead = source.deleted(&carried.file, &carried.position_deletes).await?;
     let reservation = source.resources.reservation("deleted positions", false);
-    reservation.try_grow(size_of_val(&deaths[..]))?;
+    let count: u64 = hits.values().map(RoaringBitmap::len).sum();
+    reservation.try_grow(count as usize * size_of::<(u32, Lifetime)>())?;
+    // The sort is stable, so the first of a row's hits is its earliest.
+    let hit = hits.iter().flat_map(|(lifetime, rows)| rows.iter().map(|row| (row, *lifetime)));
+    let earliest = hit.sorted_by_key(|(row, _)| *row).dedup_by(|a, b| a.0 == b.0);
+    let deaths = earliest.filter_map(|(row, lifetime)| match lifetime {
+        Lifetime::AddedIn(step) if during.contains(&lifetime) && !dead.contains(row) => {
+            Some((row, (step - first_step) as u32))
+        }
+        _ => None,
+    });
+    let deaths = deaths.collect_vec();
+    reservation.resize(size_of_val(&deaths[..]));
     let mut batches = source.read(
         Input { file: carried.file, rows: deaths.iter().map(|(row, _)| row).collect() },
         &sieve,

@@ -74,6 +74,7 @@ impl ChangesExec {
             reader: reader(files, self.job.layouts.clone(), &context, resources.share as u64 / 4),
             streamed: [sieve(Some(Side::Delete))?, sieve(Some(Side::Insert))?],
             compared: sieve(None)?,
+            aligned: Arc::new(Sieve::new(&self.job.query, None, false)?.with_views()),
             job: self.job.clone(),
             resources,
             positions,

@@ -88,8 +88,8 @@ async fn lane(
     old_files: Arc<OldFiles>,
     unmatched: [Shelf; 2],
 ) -> Result<()> {
-    let mut aligner = Aligner::new(unmatched.clone(), source.resources.metrics.clone());
-    let mut new = source.read(new, &source.compared);
+    let mut aligner = Aligner::new(unmatched, source.resources.metrics.clone());
+    let mut new = source.read(new, &source.aligned);
     let mut old = stream::empty().boxed();
     while let Some(batch) = new.try_next().await? {
         aligner.feed(Side::Insert, batch);
@@ -99,7 +99,7 @@ async fn lane(
                 aligner.feed(Side::Delete, batch);
                 aligner.run()?;
             } else if let Some(input) = old_files.claim(&bounds, rows) {
-                old = ahead(source.read(input, &source.compared));
+                old = ahead(source.read(input, &source.aligned));
             } else {
                 aligner.give_up(Side::Insert)?;
             }
@@ -107,7 +107,8 @@ async fn lane(
     }
     aligner.give_up(Side::Delete)?;
     while let Some(batch) = old.try_next().await? {
-        unmatched[Side::Delete as usize].push(batch)?;
+        aligner.feed(Side::Delete, batch);
+        aligner.give_up(Side::Delete)?;
     }
     Ok(())
 }

@@ -62,6 +62,16 @@ impl Sieve {
         Ok(Self { selection: Arc::new(Selection::new(fields).with_test(test)), predicates, kept })
     }
 
+    /// Reads the strings that no predicate needs as views, for rows that will mostly be dropped.
+    pub fn with_views(self) -> Self {
+        let is_free =
+            |name: &str| self.predicates.iter().all(|(predicate, _)| !predicate.reads(name));
+        Self {
+            selection: Arc::new(Arc::unwrap_or_clone(self.selection).with_views(is_free)),
+            ..self
+        }
+    }
+
     fn apply(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
         for (predicate, keep) in &self.predicates {
             batch = predicate.filter(&batch, *keep)?;
@@ -86,6 +96,8 @@ pub(super) struct RowSource {
     /// By [`Side`].
     pub streamed: [Arc<Sieve>; 2],
     pub compared: Arc<Sieve>,
+    /// As `compared`, with views.
+    pub aligned: Arc<Sieve>,
 }
 
 impl RowSource {

@@ -1,6 +1,7 @@
 //! Turns bounds into steps, and steps into the files to read. It opens no data file.
 
 mod bounds;
+mod context;
 mod delta_plan;
 mod equality;
 mod evidence;
@@ -10,11 +11,12 @@ mod live;
 mod planner;
 mod window;
 
+pub(crate) use context::Pushdown;
 pub use delta_plan::{
     CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
     Strategy,
 };
 pub(crate) use equality::EqualityIndex;
 pub(crate) use groups::{bounds_of, most_telling};
-pub(crate) use planner::{Pushdown, plan};
+pub(crate) use planner::plan;
 pub(crate) use window::{Bounds, Commit, Window};

@@ -46,7 +46,7 @@ fn mismatch(message: String) -> ArrowError {
 
 /// A field of the file.
 pub(super) struct Stored {
-    id: Option<i32>,
+    pub id: Option<i32>,
     pub field: FieldRef,
     pub leaves: Range<usize>,
     /// A struct's fields, a list's element, or a map's key and value.
@@ -325,7 +325,7 @@ pub(super) fn promote(array: &ArrayRef, to: &DataType) -> Matched<ArrayRef> {
         (DataType::Date32, DataType::Timestamp(..)) => {
             strictly(&cast(array, &DataType::Timestamp(TimeUnit::Second, None))?, to)
         }
-        (DataType::FixedSizeBinary(_), DataType::Utf8) => {
+        (DataType::FixedSizeBinary(_), DataType::Utf8 | DataType::Utf8View) => {
             strictly(&cast(array, &DataType::Binary)?, to)
         }
         _ => strictly(array, to),
@@ -364,7 +364,9 @@ impl Source {
     ) -> Matched<ArrayRef> {
         match self {
             Source::Constant(value) if value.is_null(0) => Ok(new_null_array(to, rows)),
-            Source::Constant(value) => take(value, &UInt32Array::from_value(0, rows), None),
+            Source::Constant(value) => {
+                take(&promote(value, to)?, &UInt32Array::from_value(0, rows), None)
+            }
             Source::Column(at, conversion) => conversion.apply(&decoded[*at], to),
             Source::Position => Ok(Arc::new(Int64Array::from(positions.to_vec()))),
             Source::RowId(at, first) => {

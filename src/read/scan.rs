@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Fields, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use async_stream::try_stream;
 use datafusion::common::ScalarValue;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -68,7 +68,7 @@ impl Layouts {
 }
 
 /// The columns to read, and a test whose failing rows may be left out.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Selection {
     pub fields: Vec<NestedFieldRef>,
     pub schema: SchemaRef,
@@ -80,6 +80,20 @@ pub(crate) struct Selection {
 impl Selection {
     pub fn new(fields: Vec<NestedFieldRef>) -> Self {
         Self { schema: arrow_schema(&fields), fields, test: Test::ALWAYS, tested: vec![] }
+    }
+
+    /// Gives the string columns that `is_chosen` picks as views into their pages, which saves a copy.
+    pub fn with_views(mut self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let fields =
+            self.schema.fields().iter().map(|field| viewed_if(field, is_chosen(field.name())));
+        self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        self
+    }
+
+    fn wants_view(&self, field_id: i32) -> bool {
+        let mut fields = self.fields.iter().zip(self.schema.fields());
+        fields
+            .any(|(field, arrow)| field.id == field_id && *arrow.data_type() == DataType::Utf8View)
     }
 
     pub fn with_test(mut self, test: Test) -> Self {
@@ -257,17 +271,16 @@ impl Reader {
             return Ok(Opened { file, sources, rows, batch_size, decoder: None });
         }
         let descriptor = file.metadata.file_metadata().schema_descr();
-        let mut options = options();
-        if descriptor
-            .columns()
-            .iter()
-            .any(|column| column.physical_type() == parquet::basic::Type::INT96)
-        {
-            let nanos = |id| wants_nanoseconds(&selection.fields, id);
-            let fields: Fields =
-                stored.iter().map(|field| field.with_int96_units(descriptor, &nanos)).collect();
-            options = options.with_schema(Arc::new(Schema::new(fields)));
-        }
+        let nanos = |id| wants_nanoseconds(&selection.fields, id);
+        let fields = stored.iter().map(|field| {
+            let is_viewed = field.id.is_some_and(|id| selection.wants_view(id));
+            viewed_if(&field.with_int96_units(descriptor, &nanos), is_viewed)
+        });
+        let fields: Fields = fields.collect();
+        let options = match fields == *plain.schema().fields() {
+            true => options(),
+            false => options().with_schema(Arc::new(Schema::new(fields))),
+        };
         let metadata = ArrowReaderMetadata::try_new(file.metadata.clone(), options)
             .map_err(|e| file.corrupt(e))?;
         let mut builder =
@@ -367,6 +380,13 @@ fn row_selection(rows: &RoaringBitmap, groups: &[(usize, Range<u32>)]) -> Option
         offset += group.len();
     }
     Some(RowSelection::from_consecutive_ranges(ranges.into_iter(), total))
+}
+
+fn viewed_if(field: &FieldRef, is_viewed: bool) -> FieldRef {
+    match is_viewed && *field.data_type() == DataType::Utf8 {
+        true => Arc::new(Field::clone(field).with_data_type(DataType::Utf8View)),
+        false => field.clone(),
+    }
 }
 
 fn wants_nanoseconds(fields: &[NestedFieldRef], id: i32) -> bool {

@@ -134,10 +134,15 @@ impl Files {
         let fetched = match &self.backend {
             Backend::Stores(stores) => {
                 let (store, path) = locate(stores.as_ref(), resolved)?;
-                store
-                    .get_range(&path, range.clone())
-                    .await
-                    .map_err(|error| read_failed(resolved, error))
+                let bytes = match self.is_local(location) {
+                    // One trip to a blocking thread, where `get_range` makes two.
+                    true => store
+                        .get_ranges(&path, std::slice::from_ref(&range))
+                        .await
+                        .map(|mut one| one.pop().unwrap_or_default()),
+                    false => store.get_range(&path, range.clone()).await,
+                };
+                bytes.map_err(|error| read_failed(resolved, error))
             }
             Backend::FileIo(io) => {
                 let bytes =
@@ -184,11 +189,30 @@ impl Files {
 
     /// Fetches `ranges` concurrently.
     pub async fn read_ranges(&self, location: &str, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        if let Some(pieces) = self.read_local_ranges(location, &ranges).await {
+            return Ok(pieces);
+        }
         let reads = ranges.into_iter().map(|range| self.read_range(location, range)).collect_vec();
         if reads.len() <= RANGES_AT_ONCE {
             return try_join_all(reads).await;
         }
         stream::iter(reads).buffered(RANGES_AT_ONCE).boxed().try_collect().await
+    }
+
+    /// All `ranges` of a local file in one call. After a failure, single reads tell its kind.
+    async fn read_local_ranges(&self, location: &str, ranges: &[Range<u64>]) -> Option<Vec<Bytes>> {
+        let Backend::Stores(stores) = &self.backend else { return None };
+        if ranges.len() < 2 || !self.is_local(location) {
+            return None;
+        }
+        let (store, path) = locate(stores.as_ref(), &self.resolve(location)).ok()?;
+        self.metrics.requests.add(1);
+        let pieces = store.get_ranges(&path, ranges).await.ok()?;
+        let lengths = ranges.iter().map(|range| (range.end - range.start) as usize);
+        pieces.iter().map(Bytes::len).eq(lengths).then(|| {
+            self.metrics.bytes_read.add(pieces.iter().map(Bytes::len).sum());
+            pieces
+        })
     }
 }
 

@@ -9,6 +9,7 @@ mod schema;
 
 use std::borrow::Cow;
 use std::io::Read;
+use std::sync::Arc;
 
 pub(super) use cursor::Cursor;
 pub(super) use schema::Kind;
@@ -26,7 +27,7 @@ const SYNC_BYTES: usize = 16;
 pub(super) struct Container<'a> {
     /// A manifest's partition spec.
     pub spec_id: Option<i32>,
-    schema: Kind,
+    schema: Arc<Kind>,
     codec: &'a [u8],
     sync: &'a [u8],
     blocks: Cursor<'a>,

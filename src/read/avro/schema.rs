@@ -1,7 +1,9 @@
 //! An Avro writer schema, reduced to what decoding by field id needs.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::Value as Json;
 
 use super::Decoded;
@@ -38,9 +40,23 @@ pub(in crate::read) enum Meaning {
 }
 
 impl Kind {
-    pub fn parse(json: &[u8]) -> Decoded<Kind> {
-        let json = serde_json::from_slice(json).map_err(|_| MALFORMED)?;
-        Parser::default().kind(&json, 0)
+    pub fn parse(json: &[u8]) -> Decoded<Arc<Kind>> {
+        /// A table's files share a few schemas, and parsing one takes longer than a small manifest.
+        static RECENT: Mutex<Vec<(Vec<u8>, Arc<Kind>)>> = Mutex::new(Vec::new());
+        const MOST_RECENT: usize = 8;
+        const LONGEST_KEPT: usize = 64 << 10;
+
+        if let Some((_, kind)) = RECENT.lock().iter().find(|(other, _)| other == json) {
+            return Ok(kind.clone());
+        }
+        let parsed = serde_json::from_slice(json).map_err(|_| MALFORMED)?;
+        let kind = Arc::new(Parser::default().kind(&parsed, 0)?);
+        if json.len() <= LONGEST_KEPT {
+            let mut recent = RECENT.lock();
+            recent.insert(0, (json.to_vec(), kind.clone()));
+            recent.truncate(MOST_RECENT);
+        }
+        Ok(kind)
     }
 }
 
