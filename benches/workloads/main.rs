@@ -5,6 +5,7 @@
 //! | Scenario | What it times | Default rows |
 //! |---|---|---|
 //! | `workloads` (the default) | seven kinds of window | 1,000,000 |
+//! | `remote` | the same from a store that takes 30 ms a request | 1,000,000 |
 //! | `pushdown` | narrow queries beside whole ones | 1,000,000 |
 //! | `growth` | ten times the rows, files and commits | 1,000,000 |
 //! | `memory` | windows far larger than a 256 MiB pool | 10,000,000 |
@@ -25,7 +26,7 @@ use self::measure::{Query, print_heading};
 use self::support::Mode::{CopyOnWrite, MergeOnRead};
 use self::tables::Workload;
 
-const SCENARIOS: [&str; 4] = ["workloads", "pushdown", "growth", "memory"];
+const SCENARIOS: [&str; 5] = ["workloads", "remote", "pushdown", "growth", "memory"];
 const FEWEST_ROWS: usize = 10_000;
 
 #[tokio::main]
@@ -53,7 +54,8 @@ async fn main() -> ExitCode {
         let rows = rows.unwrap_or(if scenario == "memory" { 10_000_000 } else { 1_000_000 });
         print_heading(&format!("{scenario}, {rows} rows"));
         match scenario {
-            "workloads" => workloads(rows).await,
+            "workloads" => workloads(rows, None).await,
+            "remote" => workloads(rows, Some(Duration::from_millis(30))).await,
             "pushdown" => pushdown(rows).await,
             "growth" => growth(rows).await,
             _ => memory(rows).await,
@@ -67,21 +69,19 @@ fn commits(rows: usize) -> usize {
     (rows / 1000).min(1000)
 }
 
-async fn workloads(rows: usize) {
-    Query::of(&tables::append(rows)).report("append").await;
-    Query::of(&tables::scattered(2, CopyOnWrite, rows, 8)).report("copy_on_write").await;
-    Query::of(&tables::scattered(3, CopyOnWrite, rows, 8)).report("copy_on_write_v3").await;
-    Query::of(&tables::scattered(2, MergeOnRead, rows, 8)).report("position_deletes").await;
-    Query::of(&tables::eight_events(rows)).report("eight_events").await;
-
+async fn workloads(rows: usize, latency: Option<Duration>) {
+    let report = async |workload: &Workload, options: &str, name: &str| {
+        Query::of(workload).with_options(options).with_latency(latency).report(name).await;
+    };
+    report(&tables::append(rows), "", "append").await;
+    report(&tables::scattered(2, CopyOnWrite, rows, 8), "", "copy_on_write").await;
+    report(&tables::scattered(3, CopyOnWrite, rows, 8), "", "copy_on_write_v3").await;
+    report(&tables::scattered(2, MergeOnRead, rows, 8), "", "position_deletes").await;
+    report(&tables::eight_events(rows), "", "eight_events").await;
     let upserts = tables::upserts(rows, commits(rows) / 5);
-    Query::of(&upserts).report("upserts").await;
-    Query::of(&upserts).with_options("deletes => 'keys'").report("upserts, keys only").await;
-
-    let small = tables::small_commits(commits(rows));
-    Query::of(&small).report("small_commits").await;
-    let remote = Query::of(&small).with_latency(Duration::from_millis(30));
-    remote.report("small_commits, 30 ms a request").await;
+    report(&upserts, "", "upserts").await;
+    report(&upserts, "deletes => 'keys'", "upserts, keys only").await;
+    report(&tables::small_commits(commits(rows)), "", "small_commits").await;
 }
 
 async fn pushdown(rows: usize) {

@@ -69,8 +69,9 @@ impl<'a> Query<'a> {
         Query { pool_bytes: Some(bytes), ..self }
     }
 
-    /// Reads a copy of the table from a store that waits before each request.
-    pub fn with_latency(self, latency: Duration) -> Self {
+    /// With a latency, reads a copy of the table from a store that waits before each request.
+    pub fn with_latency(self, latency: Option<Duration>) -> Self {
+        let Some(latency) = latency else { return self };
         let waits = ThrottleConfig {
             wait_get_per_call: latency,
             wait_list_per_call: latency,
