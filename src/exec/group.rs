@@ -61,14 +61,16 @@ impl Group {
             .filter_map(|(at, (_, bounds))| Some((bounds.upper.clone()?, at)));
         let (by_lower, by_upper) = (by_lower.into_group_map(), by_upper.into_group_map());
         let mut families = new.into_iter().map(|file| vec![file]).collect_vec();
+        let mut unplaced = Vec::new();
         for file in old {
             let ends = [(&by_lower, &file.1.lower), (&by_upper, &file.1.upper)];
             match ends.iter().find_map(|(by_end, end)| by_end.get(end.as_ref()?)?.first().copied())
             {
                 Some(at) if file.0.head.is_none() => families[at].push(file),
-                _ => families.push(vec![file]),
+                _ => unplaced.push(file),
             }
         }
+        place_by_rows(&mut families, unplaced);
         let size = |files: &[(FileChange, Summary)]| cost(files.iter().map(|(change, _)| change));
         let mut shares = (0..count).map(|_| (0u64, vec![])).collect_vec();
         for mut family in families.into_iter().sorted_by_key(|family| Reverse(size(family))) {
@@ -79,5 +81,33 @@ impl Group {
         }
         let shares = shares.into_iter().filter(|(_, files)| !files.is_empty());
         shares.map(|(_, files)| Group { guide: self.guide, files }).collect()
+    }
+}
+
+/// Gives each `old` file to a family whose new file, its first, has that many rows unaccounted for.
+fn place_by_rows(families: &mut Vec<Vec<(FileChange, Summary)>>, old: Vec<(FileChange, Summary)>) {
+    const MOST_TRIED: usize = 256;
+    let rows = |(change, _): &(FileChange, Summary)| change.file.record_count;
+    let lacking = families.iter().enumerate().filter_map(|(at, family)| {
+        let (new, origins) = family.split_first()?;
+        Some((at, origins.iter().map(rows).fold(rows(new), u64::saturating_sub)))
+    });
+    let mut lacking = lacking.filter(|(_, rows)| *rows > 0).collect_vec();
+    for file in old {
+        let fits = |(at, lacks): &(usize, u64)| {
+            file.0.head.is_none()
+                && *lacks > rows(&file) / 2
+                && families[*at][0].1.overlaps(&file.1)
+        };
+        let Some(found) = lacking.iter().take(MOST_TRIED).position(fits) else {
+            families.push(vec![file]);
+            continue;
+        };
+        let (at, lacks) = &mut lacking[found];
+        *lacks = lacks.saturating_sub(rows(&file));
+        families[*at].push(file);
+        if *lacks == 0 {
+            lacking.swap_remove(found);
+        }
     }
 }

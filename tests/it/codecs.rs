@@ -120,6 +120,23 @@ async fn every_option_and_filter_travels() {
     assert_same_there(&format!("SELECT * FROM change_plan('{lineage}', NULL)")).await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_rewrite_in_order_shuffles_only_its_changes() {
+    for old_files in [1, 3] {
+        let mut table = TestTable::new(2, orders());
+        table.layout.file_rows = 100;
+        table.append(&table.generate(0..100 * old_files, &["i", "'n'", "'SE'", "0"]));
+        (table.layout.file_rows, table.layout.merge_files) = (usize::MAX, true);
+        table.commit(|c| c.update(Mode::CopyOnWrite, "id % 100 = 7", &[("amount", "1")]));
+        let config = shuffling().with_batch_size(50).with_extension(Arc::new(Distributed));
+        let query = format!("SELECT * FROM changes('{}', 'main~1')", table.path());
+        let outcome = run(&session_with(config, RuntimeEnvBuilder::new()), &query).await;
+        assert!(outcome.explain().contains("DifferenceExec"));
+        // This counts what was cancelled before the shuffle.
+        assert_eq!(outcome.metric("rows_cancelled"), 2 * 99 * old_files as usize);
+    }
+}
+
 /// One commit inserts a row without a country, and the next deletes it.
 fn unjudged_delete() -> TestTable {
     let mut table = TestTable::new(2, orders());
