@@ -110,7 +110,7 @@ fn a_signal_lets_the_step_finish() {
     reader.wait().fails(1, "before the end of the window");
 }
 
-/// `FOLLOWED_COMMITS=10000` gives the figures in docs/following.md.
+/// `FOLLOWED_COMMITS=24000` gives the figures in docs/following.md.
 #[cfg(target_os = "linux")]
 #[test]
 #[ignore = "takes minutes"]
