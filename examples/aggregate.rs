@@ -45,10 +45,10 @@ async fn refresh(ctx: &SessionContext, from: &str, to: &str) -> Result<()> {
              SELECT country, amount, CASE _change_type WHEN 'INSERT' THEN 1 ELSE -1 END AS sign
              FROM changes('orders', {from}, {to}, net => true, columns => 'country, amount')
          )
+         SELECT * FROM (
          SELECT country, sum(orders) AS orders, coalesce(sum(amount), 0) AS amount
          FROM (SELECT * FROM totals UNION ALL SELECT country, sign, sign * amount FROM signed)
-         GROUP BY country
-         HAVING sum(orders) > 0"
+         GROUP BY country) WHERE orders > 0"
     );
     ctx.sql(&statement).await?;
     Ok(())
