@@ -26,30 +26,29 @@
 //! - [`ChangeFeed`] streams it in apply order, with a [`Cursor`] after each step.
 //! - [`DeltaPlan`] says what a feed will read.
 
+mod catalog;
 mod exec;
 mod feed;
-mod lake;
+mod format;
 mod model;
+mod output;
 mod plan;
 #[cfg(feature = "proto")]
 mod proto;
-mod read;
+mod request;
+mod sink;
 mod sql;
 mod storage;
+mod table;
 
-pub use feed::{ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep};
-#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
-pub use lake::LakeCatalog;
-pub use lake::LakeStores;
-pub use model::{
-    Bound, ChangeType, ChangesOptions, Deletes, Detail, Dialect, Error, Result, Shape,
-};
-pub use plan::{
-    CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
-    Strategy,
-};
+pub use catalog::*;
+pub use feed::*;
+pub use model::*;
+pub use output::*;
+pub use plan::*;
 #[cfg(feature = "proto")]
-pub use proto::{ChangesLogicalCodec, ChangesPhysicalCodec};
-pub use read::{Content, ContentFile};
-pub use sql::{ChangesTableProvider, Distributed, register, register_catalog, register_table, sql};
-pub use storage::{CacheBudgets, Caches, LoadedTable, Snapshot, SnapshotRef, TableSource};
+pub use proto::*;
+pub use sink::*;
+pub use sql::*;
+pub use storage::*;
+pub use table::*;

@@ -186,6 +186,9 @@ pub struct SessionArgs {
     /// A catalog or store property, such as uri=… or s3.endpoint=… (repeatable)
     #[arg(long = "property", value_name = "KEY=VALUE")]
     properties: Vec<String>,
+    /// Read a folder of a catalog's table at its highest version, which may never have been committed
+    #[arg(long)]
+    pub guess_version: bool,
     /// Spill to disk beyond this much memory, as in 512M or 2G
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,

@@ -2,10 +2,10 @@
 
 use itertools::Itertools;
 
-use super::{Query, Rule};
 use crate::model::{Pairing, printable};
 use crate::plan::{DeltaPlan, Strategy};
-use crate::read::Content;
+use crate::request::{Query, Rule};
+use crate::table::Content;
 
 /// Counts and choices, never lists of files.
 pub(super) fn decisions(query: &Query, plan: &DeltaPlan) -> Vec<(String, String)> {

@@ -6,7 +6,7 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Side, Summary};
+use crate::model::{ColumnBounds, Side};
 use crate::plan::{FileChange, bounds_of, most_telling};
 
 /// Opening a file costs about as much as reading this many bytes.
@@ -23,7 +23,7 @@ pub(super) struct Group {
     /// The output column whose bounds tell the old files apart best, if any does.
     pub guide: Option<usize>,
     /// Each file with its bounds of that column.
-    pub files: Vec<(FileChange, Summary)>,
+    pub files: Vec<(FileChange, ColumnBounds)>,
 }
 
 impl Group {
@@ -34,8 +34,8 @@ impl Group {
             .map(|change| &*change.file);
         let guide = most_telling(&old.collect_vec(), columns);
         let with_bounds = |change: FileChange| {
-            let bounds =
-                guide.map_or(Summary::UNKNOWN, |guide| bounds_of(&change.file, &columns[guide]));
+            let bounds = guide
+                .map_or(ColumnBounds::UNKNOWN, |guide| bounds_of(&change.file, &columns[guide]));
             (change, bounds)
         };
         Self { guide, files: changes.into_iter().map(with_bounds).collect() }
@@ -71,7 +71,8 @@ impl Group {
             }
         }
         place_by_rows(&mut families, unplaced);
-        let size = |files: &[(FileChange, Summary)]| cost(files.iter().map(|(change, _)| change));
+        let size =
+            |files: &[(FileChange, ColumnBounds)]| cost(files.iter().map(|(change, _)| change));
         let mut shares = (0..count).map(|_| (0u64, vec![])).collect_vec();
         for mut family in families.into_iter().sorted_by_key(|family| Reverse(size(family))) {
             if let Some((load, files)) = shares.iter_mut().min_by_key(|(load, _)| *load) {
@@ -85,9 +86,12 @@ impl Group {
 }
 
 /// Gives each `old` file to a family whose new file, its first, has that many rows unaccounted for.
-fn place_by_rows(families: &mut Vec<Vec<(FileChange, Summary)>>, old: Vec<(FileChange, Summary)>) {
+fn place_by_rows(
+    families: &mut Vec<Vec<(FileChange, ColumnBounds)>>,
+    old: Vec<(FileChange, ColumnBounds)>,
+) {
     const MOST_TRIED: usize = 256;
-    let rows = |(change, _): &(FileChange, Summary)| change.file.record_count;
+    let rows = |(change, _): &(FileChange, ColumnBounds)| change.file.record_count;
     let lacking = families.iter().enumerate().filter_map(|(at, family)| {
         let (new, origins) = family.split_first()?;
         Some((at, origins.iter().map(rows).fold(rows(new), u64::saturating_sub)))

@@ -15,9 +15,10 @@ use super::buckets::{Matching, Table, build, match_all};
 use super::keys::{Key, Screen};
 use super::rows::RowSource;
 use super::shelves::{Shelf, Shelves};
-use crate::model::{Result, Summary, Test};
+use crate::format::{Selection, position_field};
+use crate::model::{ColumnBounds, PruningPredicate, Result};
 use crate::plan::{EqualityIndex, EqualityRun, Lifetime};
-use crate::read::{ContentFile, Selection, position_field};
+use crate::table::ContentFile;
 
 /// The positions of one data file that deletes hit, by the earliest lifetime among those deletes.
 pub(super) type Hits = BTreeMap<Lifetime, RoaringBitmap>;
@@ -30,7 +31,7 @@ pub(super) async fn find_hits(
     files: &[(&Arc<ContentFile>, usize)],
 ) -> Result<HashMap<(String, i64), Hits>> {
     let mut searches: BTreeMap<&[i32], Search> = BTreeMap::new();
-    let index = EqualityIndex::new(run, &source.job.layouts);
+    let index = EqualityIndex::new(run, &source.spec.layouts);
     for (at, (file, last_step)) in files.iter().enumerate() {
         for (delete_at, delete) in index.matching(file, *last_step) {
             let ids = delete.file.equality_ids().unwrap_or_default();
@@ -52,7 +53,7 @@ pub(super) async fn find_hits(
         is_global: run
             .deletes
             .iter()
-            .map(|delete| source.job.layouts.is_global(&delete.file))
+            .map(|delete| source.spec.layouts.is_global(&delete.file))
             .collect(),
         files: files.iter().map(|(file, _)| (Arc::clone(file), Mutex::default())).collect(),
     });
@@ -78,9 +79,9 @@ struct Found {
 #[derive(Default)]
 struct Search {
     /// By index in the run, with the bounds of their keys.
-    deletes: BTreeMap<usize, Vec<Summary>>,
+    deletes: BTreeMap<usize, Vec<ColumnBounds>>,
     /// Indexes into [`Found::files`], with the bounds of the keys that may reach each.
-    files: Vec<(usize, Vec<Summary>)>,
+    files: Vec<(usize, Vec<ColumnBounds>)>,
 }
 
 impl Search {
@@ -91,17 +92,22 @@ impl Search {
         // Reads a file as its key's fields, then `number`, then any further column.
         let flatten = |file: &Arc<ContentFile>, number: usize, selection: Selection| {
             let (key, width) = (key.clone(), columns.len());
-            source.reader.scan(file.clone(), None, Arc::new(selection)).and_then(move |batch| {
-                let flat = key.arrays(&batch).and_then(|mut arrays| {
-                    arrays.push(Arc::new(UInt32Array::from_value(number as u32, batch.num_rows()))
-                        as ArrayRef);
-                    arrays.extend_from_slice(&batch.columns()[width..]);
-                    Ok(RecordBatch::try_from_iter_with_nullable(
-                        arrays.into_iter().map(|array| ("", array, true)),
-                    )?)
-                });
-                std::future::ready(flat)
-            })
+            source
+                .reader
+                .scan(file.clone(), crate::format::RowSet::all(), Arc::new(selection))
+                .and_then(move |batch| {
+                    let flat = key.arrays(&batch).and_then(|mut arrays| {
+                        arrays.push(Arc::new(UInt32Array::from_value(
+                            number as u32,
+                            batch.num_rows(),
+                        )) as ArrayRef);
+                        arrays.extend_from_slice(&batch.columns()[width..]);
+                        Ok(RecordBatch::try_from_iter_with_nullable(
+                            arrays.into_iter().map(|array| ("", array, true)),
+                        )?)
+                    });
+                    std::future::ready(flat)
+                })
         };
         let [keys, rows] = Shelves::array(resources);
         let reads = self.deletes.keys().map(|at| {
@@ -117,8 +123,11 @@ impl Search {
             keys.clear();
         }
         let scans = self.files.into_iter().map(|(at, bounds)| {
-            let test = Test::And(
-                ids.iter().zip(bounds).map(|(id, bounds)| Test::within(*id, bounds)).collect(),
+            let test = PruningPredicate::And(
+                ids.iter()
+                    .zip(bounds)
+                    .map(|(id, bounds)| PruningPredicate::within(*id, bounds))
+                    .collect(),
             );
             let fields = columns.iter().cloned().chain([position_field()]).collect();
             let (file, probe, table, rows) =

@@ -12,12 +12,13 @@ use arrow::compute::{filter, filter_record_batch};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use itertools::Itertools;
 
-use super::filters::{Predicate, column_names, deleted_fields, kept};
-use super::{Query, Rule};
 use crate::model::{
-    ChangeType, Dialect, Keep, Label, Metrics, Output, Pairing, Result, Shape, Side, batch_of,
+    ChangeType, Dialect, Keep, Label, Metrics, Output, Pairing, Result, Shape, Side, Sides,
+    batch_of,
 };
-use crate::plan::Commit;
+use crate::request::Commit;
+use crate::request::{Predicate, column_names, deleted_fields, kept};
+use crate::request::{Query, Rule};
 
 /// What a batch of changed rows holds.
 #[derive(Clone, Copy)]
@@ -196,7 +197,7 @@ fn constant(label: Label, kind: &str, commit: &Commit, count: usize) -> Option<A
 }
 
 /// By step and side, whether the conjuncts that read only constant labels let any row through.
-pub(super) fn wanted_sides(query: &Query, commits: &[Commit]) -> Result<Vec<[bool; 2]>> {
+pub(super) fn wanted_sides(query: &Query, commits: &[Commit]) -> Result<Vec<Sides<bool>>> {
     let output = &query.output;
     let constants = output
         .labels()
@@ -208,7 +209,7 @@ pub(super) fn wanted_sides(query: &Query, commits: &[Commit]) -> Result<Vec<[boo
         column_names(&conjunct.expr).iter().all(|name| constants.contains(name))
     });
     if on_labels.filters.conjuncts.is_empty() {
-        return Ok(vec![[true; 2]; commits.len()]);
+        return Ok(vec![Sides::BOTH; commits.len()]);
     }
     let (labeller, metrics) = (Labeller::new(&on_labels)?, Metrics::default());
     let one_row = batch_of(&Arc::new(arrow::datatypes::Schema::empty()), vec![], 1)?;
@@ -216,14 +217,14 @@ pub(super) fn wanted_sides(query: &Query, commits: &[Commit]) -> Result<Vec<[boo
         let passes = |kind| {
             labeller.label(commit, kind, &one_row, false, &metrics).map(|rows| rows.num_rows() > 0)
         };
-        let mut wanted = [false; 2];
+        let mut wanted = Sides::default();
         for side in Side::BOTH {
             let paired = if output.shape == Shape::Events {
                 Kind::Updates
             } else {
                 Kind::Rows(ChangeType::of(side, true))
             };
-            wanted[side as usize] = passes(Kind::Rows(ChangeType::of(side, false)))?
+            wanted[side] = passes(Kind::Rows(ChangeType::of(side, false)))?
                 || (output.pairing != Pairing::None && passes(paired)?);
         }
         Ok(wanted)

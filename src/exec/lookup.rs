@@ -21,7 +21,7 @@ use super::schedule::Work;
 use super::shelves::{Shelf, Shelves};
 use crate::model::{Result, Side};
 use crate::plan::{CarriedFile, EqualityRun, Lifetime};
-use crate::read::ContentFile;
+use crate::table::ContentFile;
 
 /// One partition's use of a run. It is resolved when a step first needs it.
 pub(super) struct Lookup {
@@ -105,7 +105,7 @@ impl Lookup {
         };
 
         let side = carrying.iter().all(|work| work.compared.is_empty()).then_some(Side::Delete);
-        let sieve = Arc::new(Sieve::new(&source.job.query, side, true)?);
+        let sieve = Arc::new(Sieve::new(&source.spec.query, side, true)?);
         let fetches = carried.iter().map(|carried| {
             let hits = resolved
                 .hits(&carried.file)

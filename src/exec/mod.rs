@@ -4,27 +4,24 @@ mod align;
 mod buckets;
 mod difference;
 mod explain;
-mod filters;
 mod group;
-mod job;
 mod key_search;
 mod keys;
 mod label;
 mod lookup;
 mod operator;
 mod partition;
-mod pushdown;
 mod resources;
 mod rewrite;
 mod rows;
 mod schedule;
 mod shelves;
 mod shuffle;
+mod spec;
 
-pub(crate) use filters::{Conjunct, Filters, Rule};
-#[cfg(feature = "proto")]
-pub(crate) use job::Job;
-pub(crate) use job::{Operators, Query};
 pub(crate) use operator::{ChangesExec, Ordered};
 #[cfg(feature = "proto")]
 pub(crate) use shuffle::DifferenceExec;
+#[cfg(feature = "proto")]
+pub(crate) use spec::ExecSpec;
+pub(crate) use spec::PlannedFeed;

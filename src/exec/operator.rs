@@ -17,12 +17,12 @@ use futures::stream::{BoxStream, select_all};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
-use super::job::{Job, Role, reader};
 use super::label::Labeller;
 use super::partition::{self, Phased, Task};
 use super::resources::{Cores, Resources, ahead, parallelism};
 use super::rows::{RowSource, Sieve};
 use super::shuffle::read_shares;
+use super::spec::{ExecSpec, Role, reader};
 use crate::model::{Error, Metrics, Result, Side};
 use crate::storage::{Cache, Files};
 
@@ -40,7 +40,7 @@ pub(crate) enum Ordered {
 
 #[derive(Debug)]
 pub(crate) struct ChangesExec {
-    pub job: Arc<Job>,
+    pub spec: Arc<ExecSpec>,
     pub files: Files,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -49,12 +49,12 @@ pub(crate) struct ChangesExec {
 
 impl ChangesExec {
     /// The counters of `files` are shown as those of planning.
-    pub fn new(job: Arc<Job>, files: Files) -> Result<Self> {
+    pub fn new(spec: Arc<ExecSpec>, files: Files) -> Result<Self> {
         let metrics = ExecutionPlanMetricsSet::new();
         files.metrics.publish(&metrics, None);
         Ok(Self {
-            properties: job.properties(job.partitions.len().max(1))?,
-            job,
+            properties: spec.properties(spec.partitions.len().max(1))?,
+            spec,
             files,
             metrics,
             shared: Arc::default(),
@@ -69,24 +69,24 @@ impl ChangesExec {
         let (cores, positions) = self.shared.get_or_init(shared).clone();
         let resources = Resources::new(context.clone(), cores, metrics.clone());
         let files = Files { metrics, ..self.files.clone() };
-        let sieve = |side| Sieve::new(&self.job.query, side, false).map(Arc::new);
+        let sieve = |side| Sieve::new(&self.spec.query, side, false).map(Arc::new);
         Ok(Arc::new(RowSource {
-            reader: reader(files, self.job.layouts.clone(), &context, resources.share as u64 / 4),
+            reader: reader(files, self.spec.layouts.clone(), &context, resources.share as u64 / 4),
             streamed: [sieve(Some(Side::Delete))?, sieve(Some(Side::Insert))?],
             compared: sieve(None)?,
-            aligned: Arc::new(Sieve::new(&self.job.query, None, false)?.with_views()),
-            job: self.job.clone(),
+            aligned: Arc::new(Sieve::new(&self.spec.query, None, false)?.with_views()),
+            spec: self.spec.clone(),
             resources,
             positions,
         }))
     }
 
     fn run(&self, partition: usize, context: Arc<TaskContext>) -> Result<Phased> {
-        let works = self.job.partitions.get(partition).map_or(&[][..], Vec::as_slice);
+        let works = self.spec.partitions.get(partition).map_or(&[][..], Vec::as_slice);
         let source = self.source(partition, context)?;
-        Ok(match self.job.role {
+        Ok(match self.spec.role {
             Role::Read => read_shares(Task::all(&source, works)),
-            _ => partition::run(&source, Arc::new(Labeller::new(&self.job.query)?), works),
+            _ => partition::run(&source, Arc::new(Labeller::new(&self.spec.query)?), works),
         })
     }
 
@@ -96,11 +96,11 @@ impl ChangesExec {
         steps: usize,
         context: Arc<TaskContext>,
     ) -> Result<BoxStream<'static, Result<Ordered>>> {
-        let job = self.job.clone();
+        let spec = self.spec.clone();
         let partitions: Vec<_> =
-            (0..job.partitions.len()).map(|at| self.run(at, context.clone())).try_collect()?;
+            (0..spec.partitions.len()).map(|at| self.run(at, context.clone())).try_collect()?;
         Ok(Box::pin(try_stream! {
-            let partitions = partitions.into_iter().map(ahead).zip(&job.partitions);
+            let partitions = partitions.into_iter().map(ahead).zip(&spec.partitions);
             let mut partitions = partitions.map(|(stream, works)| (stream, works.iter().peekable())).collect_vec();
             for step in 0..steps {
                 let mut busy = Vec::new();
@@ -109,7 +109,7 @@ impl ChangesExec {
                 }
                 for _phase in Side::BOTH {
                     let mut batches = select_all(busy.iter_mut().map(|stream| until_end_of_phase(stream)));
-                    while let Some(batch) = batches.try_next().await.map_err(|error| error.in_table(&job.table))? {
+                    while let Some(batch) = batches.try_next().await.map_err(|error| error.in_table(&spec.table))? {
                         yield Ordered::Rows(batch);
                     }
                 }
@@ -131,14 +131,14 @@ fn until_end_of_phase(partition: &mut Phased) -> BoxStream<'_, Result<RecordBatc
 
 /// A partition's `batches` as DataFusion takes them, up to the query's limit.
 pub(super) fn output_stream(
-    job: &Job,
+    spec: &ExecSpec,
     schema: SchemaRef,
     mut batches: Phased,
     metrics: &ExecutionPlanMetricsSet,
     partition: usize,
 ) -> SendableRecordBatchStream {
-    let (table, baseline) = (job.table.clone(), BaselineMetrics::new(metrics, partition));
-    let mut left = job.query.limit.filter(|_| job.role.is_last()).unwrap_or(usize::MAX);
+    let (table, baseline) = (spec.table.clone(), BaselineMetrics::new(metrics, partition));
+    let mut left = spec.query.limit.filter(|_| spec.role.is_last()).unwrap_or(usize::MAX);
     let limited = try_stream! {
         while left > 0 {
             let Some(item) = batches.try_next().await.map_err(|error| error.in_table(&table))? else { break };
@@ -169,7 +169,7 @@ impl ExecutionPlan for ChangesExec {
         _: Vec<Arc<dyn ExecutionPlan>>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         // Ballista copies a plan this way, to give each task its own metrics.
-        let copy = Self::new(self.job.clone(), self.files.clone())?;
+        let copy = Self::new(self.spec.clone(), self.files.clone())?;
         Ok(Arc::new(Self { shared: self.shared.clone(), ..copy }))
     }
 
@@ -179,7 +179,7 @@ impl ExecutionPlan for ChangesExec {
         context: Arc<TaskContext>,
     ) -> DataFusionResult<SendableRecordBatchStream> {
         Ok(output_stream(
-            &self.job,
+            &self.spec,
             self.schema(),
             self.run(partition, context)?,
             &self.metrics,
@@ -194,7 +194,7 @@ impl ExecutionPlan for ChangesExec {
 
 impl DisplayAs for ChangesExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        let pairs = self.job.decisions.iter().map(|(key, value)| format!("{key}={value}"));
+        let pairs = self.spec.decisions.iter().map(|(key, value)| format!("{key}={value}"));
         match format {
             DisplayFormatType::TreeRender => write!(f, "{}", pairs.format("\n")),
             _ => write!(f, "{}: {}", self.name(), pairs.format(", ")),

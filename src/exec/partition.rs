@@ -10,7 +10,6 @@ use itertools::Itertools;
 use tracing::Instrument;
 
 use super::difference::{Changes, difference};
-use super::filters::{Predicate, column_names};
 use super::group::Group;
 use super::label::{Kind, Labeller};
 use super::lookup::Lookup;
@@ -18,9 +17,12 @@ use super::rewrite::{Guided, read_side_by_side};
 use super::rows::{Input, RowSource};
 use super::schedule::{Part, Work};
 use super::shelves::{Shelf, Shelves};
+use crate::format::{Batches, Selection};
 use crate::model::{ChangeType, Keep, Metrics, Result, Side};
-use crate::plan::{Commit, FileChange};
-use crate::read::{Batches, ContentFile, Selection};
+use crate::plan::FileChange;
+use crate::request::Commit;
+use crate::request::{Predicate, column_names};
+use crate::table::ContentFile;
 
 /// How many files of a group have their deletes resolved at once.
 const FILES_AT_ONCE: usize = 16;
@@ -40,7 +42,7 @@ impl Task {
     /// The tasks for `works`. Those of one equality run share its lookup, which goes with the last.
     pub fn all(source: &Arc<RowSource>, works: &[Arc<Work>]) -> Vec<Task> {
         let runs = works.chunk_by(|a, b| a.run == b.run).flat_map(|works| {
-            let run = works[0].run.and_then(|at| source.job.equality_runs.get(at));
+            let run = works[0].run.and_then(|at| source.spec.equality_runs.get(at));
             let lookup = run.map(|run| Arc::new(Lookup::new(run.clone(), works.to_vec())));
             works.iter().map(move |work| Task {
                 source: source.clone(),
@@ -151,14 +153,14 @@ impl Emitter {
     fn keys(&self, source: Arc<RowSource>, file: Arc<ContentFile>) -> Phased {
         let Emitter { metrics, labeller, commit } = self.clone();
         Box::pin(try_stream! {
-            let (query, key) = (&source.job.query, file.equality_ids().unwrap_or_default());
+            let (query, key) = (&source.spec.query, file.equality_ids().unwrap_or_default());
             let columns = query.output.columns.iter().filter(|column| key.contains(&column.id));
             let selection = Arc::new(Selection::new(columns.cloned().collect()));
             let is_in_key = |name: &&str| selection.schema.index_of(name).is_ok();
             let judging = query.filters.watch.iter().filter(|expr| column_names(expr).iter().all(is_in_key));
             let judging: Vec<_> = judging.map(|expr| Predicate::compile(expr, &selection.schema, &query.props)).try_collect()?;
             let is_unjudged = judging.len() < query.filters.watch.len();
-            let mut batches = source.reader.scan(file.clone(), None, selection);
+            let mut batches = source.reader.scan(file.clone(), crate::format::RowSet::all(), selection);
             while let Some(batch) = batches.try_next().await? {
                 let batch = judging.iter().try_fold(batch, |batch, predicate| predicate.filter(&batch, Keep::IfTrue))?;
                 yield Some(labeller.label(&commit, Kind::Keys(key), &batch, is_unjudged, &metrics)?);
@@ -206,7 +208,7 @@ fn phases(task: Task, emitter: Emitter) -> BoxStream<'static, Result<Phased>> {
                 let [lost, gained] = Shelves::array(resources);
                 let rows = [carried.take().unwrap_or(lost), gained];
                 read_side_by_side(source, group.guide, [old, new], &rows).await?;
-                difference(resources, &source.job.query.output, rows, changes).await
+                difference(resources, &source.spec.query.output, rows, changes).await
             };
             compare.instrument(span).await?;
             yield emitter.changes(changes, Side::Delete);

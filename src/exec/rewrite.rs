@@ -16,10 +16,10 @@ use super::align::Aligner;
 use super::resources::ahead;
 use super::rows::{Input, RowSource};
 use super::shelves::Shelf;
-use crate::model::{Result, Side, Summary, Value};
+use crate::model::{ColumnBounds, Result, Side, Value};
 
 /// Rows of a file, with its bounds of its group's guide column.
-pub(super) type Guided = (Input, Summary);
+pub(super) type Guided = (Input, ColumnBounds);
 
 /// Puts the rows of `inputs` on `unmatched`, both by [`Side`], less some that are equal on both.
 pub(super) async fn read_side_by_side(
@@ -61,7 +61,7 @@ struct OldFiles {
 
 impl OldFiles {
     /// Takes the old file that `rows` of the file `new` most likely came from.
-    fn claim(&self, new: &Summary, rows: &RecordBatch) -> Option<Input> {
+    fn claim(&self, new: &ColumnBounds, rows: &RecordBatch) -> Option<Input> {
         let value = |row| {
             let column = rows.column(self.guide?);
             Value::from_scalar(&ScalarValue::try_from_array(column, row).ok()?)

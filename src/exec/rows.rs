@@ -9,17 +9,18 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
-use super::Query;
-use super::filters::{Predicate, column_names};
-use super::job::Job;
 use super::lookup::Lookup;
-use super::pushdown::cannot_fail;
 use super::resources::Resources;
 use super::schedule::Work;
-use crate::model::{Keep, Result, Side, Test, arrow_schema};
+use super::spec::ExecSpec;
+use crate::format::{Batches, FileReader, Selection, position_field};
+use crate::model::{Keep, PruningPredicate, Result, Side, arrow_schema};
 use crate::plan::FileChange;
-use crate::read::{Batches, ContentFile, Reader, Selection, position_field};
+use crate::request::Query;
+use crate::request::cannot_fail;
+use crate::request::{Predicate, column_names};
 use crate::storage::Cache;
+use crate::table::ContentFile;
 
 /// How many delete files of one data file are fetched at once.
 const DELETE_FILES_AT_ONCE: usize = 8;
@@ -36,7 +37,7 @@ impl Sieve {
     /// For rows of `side` that are changes as they stand, or for `None`, rows to compare.
     /// `with_positions` adds each row's position as a last column.
     pub fn new(query: &Query, side: Option<Side>, with_positions: bool) -> Result<Self> {
-        let (mut fields, test): (Vec<NestedFieldRef>, Test) = match side {
+        let (mut fields, test): (Vec<NestedFieldRef>, PruningPredicate) = match side {
             Some(side) => (query.streamed_columns(), query.one_side_test(side)),
             None => (query.compared_columns(), query.both_sides_test()),
         };
@@ -88,9 +89,9 @@ pub(super) struct Input {
 
 /// Reads changed rows for one partition.
 pub(super) struct RowSource {
-    pub job: Arc<Job>,
+    pub spec: Arc<ExecSpec>,
     pub resources: Resources,
-    pub reader: Reader,
+    pub reader: FileReader,
     /// Decoded position delete files, each of which may serve many data files.
     pub positions: Arc<Cache>,
     /// By [`Side`].
@@ -104,7 +105,11 @@ impl RowSource {
     pub fn read(&self, input: Input, sieve: &Arc<Sieve>) -> Batches {
         let (sieve, batches) = (
             sieve.clone(),
-            self.reader.scan(input.file, Some(input.rows), sieve.selection.clone()),
+            self.reader.scan(
+                input.file,
+                crate::format::RowSet::Only(input.rows),
+                sieve.selection.clone(),
+            ),
         );
         batches.map(move |batch| sieve.apply(batch?)).boxed()
     }
@@ -153,9 +158,10 @@ impl RowSource {
         file.check_readable()?;
         let step = work.commit.ordinal as usize;
         let live = async |deletes: &Option<Vec<Arc<ContentFile>>>| match deletes {
-            Some(deletes) => {
-                Ok::<_, crate::model::Error>(file.all_rows() - self.deleted(file, deletes).await?)
-            }
+            Some(deletes) => Ok::<_, crate::model::Error>(
+                crate::format::RowSet::all().within(file.record_count as u32)
+                    - self.deleted(file, deletes).await?,
+            ),
             None => Ok(RoaringBitmap::new()),
         };
         let (mut at_base, mut at_head) = futures::try_join!(live(base), live(head))?;

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::group::{Group, OPENING_BYTES, cost};
 use crate::model::Side;
-use crate::plan::{Commit, DeltaPlan, FileChange, Step, Strategy};
-use crate::read::ContentFile;
+use crate::plan::{DeltaPlan, FileChange, Step, Strategy};
+use crate::request::Commit;
+use crate::table::ContentFile;
 
 /// Files are not cut into parts smaller than this, and groups are joined up to it.
 const PIECE_BYTES: u64 = 8 << 20;

@@ -26,16 +26,17 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
+use super::ChangesExec;
 use super::difference::{Changes, cancel_equal, difference, pair, pairing_key, values};
-use super::job::{Job, Role};
 use super::label::Labeller;
 use super::operator::output_stream;
 use super::partition::{Emitter, Phased, Task};
 use super::resources::{Cores, Resources, parallelism};
 use super::rewrite::read_side_by_side;
 use super::shelves::{Shelf, Shelves};
-use super::{ChangesExec, Query};
+use super::spec::{ExecSpec, Role};
 use crate::model::{Error, Metrics, Pairing, Result, Side, arrow_schema, batch_of};
+use crate::request::Query;
 use crate::storage::Files;
 
 /// The compared columns, then twice the step's ordinal plus the side, then the hash.
@@ -53,11 +54,11 @@ pub(super) fn tagged_schema(query: &Query) -> SchemaRef {
 }
 
 /// Empties `rows` of the step at `ordinal` into the next round.
-fn tagged(job: &Job, ordinal: i32, rows: [Shelf; 2]) -> Result<Phased> {
-    let output = &job.query.output;
-    let by_values = output.pairing == Pairing::RowId && job.role == Role::Read;
+fn tagged(spec: &ExecSpec, ordinal: i32, rows: [Shelf; 2]) -> Result<Phased> {
+    let output = &spec.query.output;
+    let by_values = output.pairing == Pairing::RowId && spec.role == Role::Read;
     let key = pairing_key(output)?.filter(|_| !by_values).unwrap_or_else(|| values(output));
-    let schema = tagged_schema(&job.query);
+    let schema = tagged_schema(&spec.query);
     let batches = Side::BOTH
         .into_iter()
         .zip(rows)
@@ -84,7 +85,7 @@ pub(super) fn read_shares(tasks: Vec<Task>) -> Phased {
             for share in &task.work.compared {
                 let rows = Shelves::array(&task.source.resources);
                 read_side_by_side(&task.source, share.guide, task.inputs(share).await?, &rows).await?;
-                yield tagged(&task.source.job, task.work.commit.ordinal, rows)?;
+                yield tagged(&task.source.spec, task.work.commit.ordinal, rows)?;
             }
         }
     });
@@ -93,7 +94,7 @@ pub(super) fn read_shares(tasks: Vec<Task>) -> Phased {
 
 /// The rounds that finish what `reading`, whose role is [`Role::Read`], starts.
 pub(super) fn plan(
-    reading: Job,
+    reading: ExecSpec,
     files: Files,
     partitions: usize,
 ) -> Result<Arc<dyn ExecutionPlan>> {
@@ -103,7 +104,7 @@ pub(super) fn plan(
     };
     let jobs = roles
         .iter()
-        .map(|role| Job {
+        .map(|role| ExecSpec {
             role: *role,
             partitions: vec![],
             equality_runs: vec![],
@@ -111,10 +112,10 @@ pub(super) fn plan(
         })
         .collect_vec();
     let mut plan: Arc<dyn ExecutionPlan> = Arc::new(ChangesExec::new(Arc::new(reading), files)?);
-    for job in jobs {
+    for spec in jobs {
         let by_hash = Partitioning::Hash(hash_column(&plan), partitions);
         plan = Arc::new(DifferenceExec::new(
-            Arc::new(job),
+            Arc::new(spec),
             Arc::new(RepartitionExec::try_new(plan, by_hash)?),
         )?);
     }
@@ -128,28 +129,28 @@ fn hash_column(tagged: &Arc<dyn ExecutionPlan>) -> Vec<Arc<dyn PhysicalExpr>> {
 /// Cancels or pairs tagged rows that are partitioned by their hash.
 #[derive(Debug)]
 pub(crate) struct DifferenceExec {
-    pub job: Arc<Job>,
+    pub spec: Arc<ExecSpec>,
     input: Arc<dyn ExecutionPlan>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
 
 impl DifferenceExec {
-    pub fn new(job: Arc<Job>, input: Arc<dyn ExecutionPlan>) -> Result<Self> {
-        let properties = job.properties(input.output_partitioning().partition_count())?;
-        Ok(Self { job, input, properties, metrics: ExecutionPlanMetricsSet::new() })
+    pub fn new(spec: Arc<ExecSpec>, input: Arc<dyn ExecutionPlan>) -> Result<Self> {
+        let properties = spec.properties(input.output_partitioning().partition_count())?;
+        Ok(Self { spec, input, properties, metrics: ExecutionPlanMetricsSet::new() })
     }
 }
 
 /// The streams that make up a partition's output, step by step.
 fn rounds(
-    job: Arc<Job>,
+    spec: Arc<ExecSpec>,
     resources: Resources,
     mut input: SendableRecordBatchStream,
 ) -> BoxStream<'static, Result<Phased>> {
     Box::pin(try_stream! {
-        let (output, compared) = (&job.query.output, arrow_schema(&job.query.compared_columns()));
-        let places: BTreeMap<i64, usize> = job.commits.iter().enumerate().map(|(at, c)| (c.ordinal.into(), at)).collect();
+        let (output, compared) = (&spec.query.output, arrow_schema(&spec.query.compared_columns()));
+        let places: BTreeMap<i64, usize> = spec.commits.iter().enumerate().map(|(at, c)| (c.ordinal.into(), at)).collect();
         let shelves = Shelves::new(&resources, 2 * places.len());
         while let Some(batch) = input.try_next().await? {
             let (columns, tags) = batch.columns().split_at(compared.fields().len());
@@ -160,17 +161,17 @@ fn rounds(
                 shelves.shelf(2 * place + (tag % 2) as usize).push(rows.slice(run.start, run.len()))?;
             }
         }
-        let labeller = Arc::new(Labeller::new(&job.query)?);
-        for (place, commit) in job.commits.iter().enumerate() {
+        let labeller = Arc::new(Labeller::new(&spec.query)?);
+        for (place, commit) in spec.commits.iter().enumerate() {
             let rows = Side::BOTH.map(|side| shelves.shelf(2 * place + side as usize));
-            if job.role == Role::Cancel {
+            if spec.role == Role::Cancel {
                 let left = Shelves::array(&resources);
                 cancel_equal(&resources, output, rows, &left).await?;
-                yield tagged(&job, commit.ordinal, left)?;
+                yield tagged(&spec, commit.ordinal, left)?;
                 continue;
             }
             let changes = Changes::new(&resources);
-            match job.role {
+            match spec.role {
                 Role::Pair => pair(&resources, output, rows, &changes).await?,
                 _ => difference(&resources, output, rows, &changes).await?,
             }
@@ -207,7 +208,7 @@ impl ExecutionPlan for DifferenceExec {
             .into_iter()
             .exactly_one()
             .map_err(|_| Error::bug("DifferenceExec has one input"))?;
-        Ok(Arc::new(Self::new(self.job.clone(), input)?))
+        Ok(Arc::new(Self::new(self.spec.clone(), input)?))
     }
 
     fn execute(
@@ -220,8 +221,8 @@ impl ExecutionPlan for DifferenceExec {
         let input = self.input.execute(partition, context.clone())?;
         let resources =
             Resources::new(context.clone(), Arc::new(Cores::new(parallelism(&context))), metrics);
-        let batches = rounds(self.job.clone(), resources, input).try_flatten().boxed();
-        Ok(output_stream(&self.job, self.schema(), batches, &self.metrics, partition))
+        let batches = rounds(self.spec.clone(), resources, input).try_flatten().boxed();
+        Ok(output_stream(&self.spec, self.schema(), batches, &self.metrics, partition))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -234,6 +235,6 @@ impl DisplayAs for DifferenceExec {
         if format != DisplayFormatType::TreeRender {
             write!(f, "{}: ", self.name())?;
         }
-        write!(f, "role={:?}", self.job.role)
+        write!(f, "role={:?}", self.spec.role)
     }
 }

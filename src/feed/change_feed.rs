@@ -7,9 +7,9 @@ use arrow::datatypes::SchemaRef;
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 
-use super::reader::Reader;
+use super::reader::FeedReader;
 use super::{Cursor, CursorFile};
-use crate::TableSource;
+use crate::catalog::TableSource;
 use crate::model::{Bound, ChangesOptions, Result};
 
 /// A table's changes as a stream of steps, each with the cursor to resume from.
@@ -153,6 +153,6 @@ impl ChangeFeed {
 
     /// Runs the feed with the stores, memory pool and caches of `ctx`. An error ends the stream.
     pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
-        Box::pin(Reader::new(self, ctx.clone()).events())
+        Box::pin(FeedReader::new(self, ctx.clone()).events())
     }
 }

@@ -34,10 +34,21 @@ impl Cursor {
 }
 
 /// Leaves out options at their default, so that adding an option changes no fingerprint, and
-/// `net`, so that a reload with it can go on without it.
+/// those that change only the steps, so that a reload with `net` can go on without it.
 pub(super) fn fingerprint(options: &ChangesOptions) -> String {
     use serde_json::json;
-    let ChangesOptions { key, updates, net: _, columns, filter, deletes, dialect, shape } = options;
+    let ChangesOptions {
+        key,
+        updates,
+        net: _,
+        columns,
+        filter,
+        deletes,
+        dialect,
+        shape,
+        steps: _,
+        compactions: _,
+    } = options;
     let set = [
         key.as_ref().map(|key| json!(["key", key])),
         updates.map(|updates| json!(["updates", updates])),

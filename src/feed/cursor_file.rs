@@ -28,7 +28,7 @@ pub struct CursorFile {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct CursorJson {
     #[serde(flatten)]
     cursor: Cursor,
     /// The snapshot of the cursor that this one replaces.
@@ -79,7 +79,7 @@ impl CursorFile {
     /// Records that the step that leads to `next` is about to be delivered.
     pub fn begin(&mut self, next: &Cursor) -> Result<()> {
         let previous_snapshot_id = self.cursor.as_ref().and_then(|cursor| cursor.snapshot_id);
-        let stored = Stored { cursor: next.clone(), previous_snapshot_id };
+        let stored = CursorJson { cursor: next.clone(), previous_snapshot_id };
         let draft = sibling(&self.path, "draft");
         let write = || {
             let mut json = serde_json::to_vec_pretty(&stored)?;
@@ -117,7 +117,7 @@ fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> Result<Option<Stored>> {
+fn read(path: &Path) -> Result<Option<CursorJson>> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -7,10 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{Int32Array, RecordBatch};
-use arrow::datatypes::SchemaRef;
 use async_stream::try_stream;
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use datafusion::catalog::TableProvider;
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -18,15 +16,17 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use super::cursor::fingerprint;
 use super::resume::{check_columns, check_identity, check_not_ahead};
 use super::{ChangeFeed, Cursor, FeedEvent, FeedStep};
-use crate::exec::Ordered;
+use crate::exec::{Ordered, PlannedFeed};
 use crate::model::{Bound, Dialect, Error, Result, Shape, one_of};
-use crate::{ChangesTableProvider, DeltaPlan, LoadedTable, Step};
+use crate::plan::{DeltaPlan, Step};
+use crate::request::{BoundFeed, Bounds};
+use crate::table::LoadedTable;
 
 /// How much of a step is held back, so that it can be read again without the caller seeing it.
 const HELD_BYTES: usize = 16 << 20;
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-pub(super) struct Reader {
+pub(super) struct FeedReader {
     /// Its cursor moves with each step.
     feed: ChangeFeed,
     ctx: SessionContext,
@@ -41,18 +41,16 @@ pub(super) struct Reader {
 }
 
 /// A planned window whose rows are being read.
-struct Window {
+struct OpenWindow {
     plan: Arc<DeltaPlan>,
-    schema: SchemaRef,
-    schema_id: i32,
-    provider: ChangesTableProvider,
+    bound: BoundFeed,
     rows: BoxStream<'static, Result<Ordered>>,
 }
 
-impl Reader {
+impl FeedReader {
     pub fn new(feed: ChangeFeed, ctx: SessionContext) -> Self {
         let delays = delays(&feed);
-        Reader {
+        FeedReader {
             feed,
             ctx,
             started: false,
@@ -131,14 +129,14 @@ impl Reader {
             let Some(mut window) = self.next_window(table).await? else { return };
             let plan = window.plan.clone();
             if !std::mem::replace(&mut self.started, true) {
-                let start = self.cursor_at(table, plan.from, window.schema_id);
+                let start = self.cursor_at(table, plan.from, window.bound.schema_id());
                 let cursor = self.feed.cursor.get_or_insert(start).clone();
-                yield FeedEvent::Start { schema: window.schema.clone(), cursor };
+                yield FeedEvent::Start { schema: window.bound.schema.clone(), cursor };
             }
             for (index, step) in plan.steps.iter().enumerate() {
                 let cursor = self.cursor_after(table, &window, step);
                 let mut held = vec![FeedEvent::Begin(FeedStep {
-                    schema: window.schema.clone(),
+                    schema: window.bound.schema.clone(),
                     base_snapshot_id: step.base,
                     cursor: cursor.clone(),
                     steps_left: plan.steps.len() - index - 1,
@@ -167,7 +165,7 @@ impl Reader {
     }
 
     /// `None` when a poll shows from the metadata alone that there is nothing to read.
-    async fn next_window(&mut self, table: &LoadedTable) -> Result<Option<Window>> {
+    async fn next_window(&mut self, table: &LoadedTable) -> Result<Option<OpenWindow>> {
         if let Some(cursor) = &self.feed.cursor {
             check_identity(cursor, table, &self.feed.options)?;
             check_not_ahead(cursor, table)?;
@@ -195,7 +193,7 @@ impl Reader {
             return Ok(Some(window));
         };
         check_not_ahead(&next, table)?;
-        check_columns(&next, table, &window.provider)?;
+        check_columns(&next, table, &window.bound)?;
         if window.plan.steps.first().is_some_and(|step| step.head == next_head) {
             return Ok(Some(window));
         }
@@ -206,7 +204,7 @@ impl Reader {
         }
         // The replica may hold any part of that step, so only its head is a known state. A
         // step short of that would take its place as the unfinished one.
-        let schema_id = window.schema_id;
+        let schema_id = window.bound.schema_id();
         drop(window);
         self.on_detour = true;
         self.open(table, from, next_head.into(), Some(schema_id), true).await.map(Some)
@@ -242,21 +240,20 @@ impl Reader {
         to: Bound,
         schema_id: Option<i32>,
         bridge_back: bool,
-    ) -> Result<Window> {
+    ) -> Result<OpenWindow> {
         let net = self.feed.options.net || self.on_detour;
         let (state, options) = (self.ctx.state(), self.feed.options.clone().with_net(net));
-        let provider = if bridge_back {
-            ChangesTableProvider::resumed(&state, table.clone(), from, to, options, schema_id)
-                .await?
-        } else {
-            ChangesTableProvider::try_new(&state, table.clone(), from, to, options).await?
-        };
-        let (schema, schema_id) = (provider.schema(), provider.schema_id());
+        let bounds = Bounds { from, to, may_rewind: bridge_back };
+        let bound =
+            BoundFeed::bind(&state, table.clone().into(), table, bounds, options, schema_id)
+                .await?;
         if let Some(cursor) = &self.feed.cursor {
-            check_columns(cursor, table, &provider)?;
+            check_columns(cursor, table, &bound)?;
         }
-        let (plan, rows) = provider.in_apply_order(&state).await?;
-        Ok(Window { plan, schema, schema_id, provider, rows })
+        let (query, window) = (bound.query(&state, None, &[], None)?, bound.window(table).await?);
+        let planned = PlannedFeed::new(query, &window, &state.task_ctx(), false).await?;
+        let (plan, rows) = planned.in_apply_order(state.task_ctx())?;
+        Ok(OpenWindow { plan: Arc::new(plan), bound, rows })
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {
@@ -273,11 +270,11 @@ impl Reader {
         }
     }
 
-    fn cursor_after(&self, table: &LoadedTable, window: &Window, step: &Step) -> Cursor {
+    fn cursor_after(&self, table: &LoadedTable, window: &OpenWindow, step: &Step) -> Cursor {
         let fallbacks = window.plan.fell_back.iter().chain(&step.fell_back);
         Cursor {
             fell_back: fallbacks.map(ToString::to_string).collect(),
-            ..self.cursor_at(table, Some(step.head), window.schema_id)
+            ..self.cursor_at(table, Some(step.head), window.bound.schema_id())
         }
     }
 

@@ -4,9 +4,9 @@ use iceberg::spec::{NestedFieldRef, Type};
 
 use super::Cursor;
 use super::cursor::fingerprint;
-use crate::LoadedTable;
 use crate::model::{ChangesOptions, Error, Result};
-use crate::sql::ChangesTableProvider;
+use crate::request::BoundFeed;
+use crate::table::LoadedTable;
 
 /// Checks that `cursor` was made for this table and these options.
 pub(super) fn check_identity(
@@ -60,15 +60,11 @@ pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()
     Ok(())
 }
 
-/// Checks that no name in the output or options of `provider` stood for another column when `cursor` was written.
+/// Checks that no name in the output or options of `feed` stood for another column when `cursor` was written.
 ///
 /// The replica would keep the old column's values in every row that no commit touches.
-pub(super) fn check_columns(
-    cursor: &Cursor,
-    table: &LoadedTable,
-    provider: &ChangesTableProvider,
-) -> Result<()> {
-    let schema_id = provider.schema_id();
+pub(super) fn check_columns(cursor: &Cursor, table: &LoadedTable, feed: &BoundFeed) -> Result<()> {
+    let schema_id = feed.schema_id();
     if cursor.schema_id == schema_id || cursor.snapshot_id.is_none() {
         return Ok(());
     }
@@ -81,8 +77,8 @@ pub(super) fn check_columns(
         let name = now.name_by_field_id(*id)?;
         then.field_id_by_name(name).is_some_and(|old| old != *id).then(|| name.to_owned())
     };
-    let named = provider.feed.named_fields()?.iter().find_map(is_replaced);
-    match first_replaced(then.as_struct().fields(), &provider.output().columns).or(named) {
+    let named = feed.named_fields()?.iter().find_map(is_replaced);
+    match first_replaced(then.as_struct().fields(), &feed.output.columns).or(named) {
         None => Ok(()),
         Some(name) => Err(Error::needs_full_reload(format!(
             "column `{name}` was dropped or renamed, and added again, since the cursor"

@@ -37,6 +37,12 @@ pub struct ChangesOptions {
     pub dialect: Dialect,
     /// Rows as `changes()` gives them, or events as `change_events()` does.
     pub shape: Shape,
+    /// What makes one step.
+    #[serde(default)]
+    pub steps: Steps,
+    /// Whether commits that are labelled as compactions are read.
+    #[serde(default)]
+    pub compactions: Compactions,
 }
 
 impl ChangesOptions {
@@ -90,6 +96,18 @@ impl ChangesOptions {
     /// Sets [`shape`](Self::shape).
     pub fn with_shape(mut self, shape: Shape) -> Self {
         self.shape = shape;
+        self
+    }
+
+    /// Sets [`steps`](Self::steps).
+    pub fn with_steps(mut self, steps: Steps) -> Self {
+        self.steps = steps;
+        self
+    }
+
+    /// Sets [`compactions`](Self::compactions).
+    pub fn with_compactions(mut self, compactions: Compactions) -> Self {
+        self.compactions = compactions;
         self
     }
 
@@ -147,6 +165,8 @@ impl fmt::Display for ChangesOptions {
             self.filter.as_ref().map(|filter| text("filter", filter)),
             (self.deletes == Deletes::Keys).then(|| text("deletes", "keys")),
             (self.dialect == Dialect::Spark).then(|| text("dialect", "spark")),
+            (self.steps == Steps::Snapshots).then(|| text("steps", "snapshots")),
+            (self.compactions == Compactions::Trust).then(|| text("compactions", "trust")),
         ];
         write!(f, "{}", set.into_iter().flatten().format(", "))
     }
@@ -168,6 +188,44 @@ impl FromStr for Deletes {
 
     fn from_str(text: &str) -> Result<Self> {
         choose("`deletes` value", text, [("rows", Self::Rows), ("keys", Self::Keys)])
+    }
+}
+
+/// What makes one step of a feed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Steps {
+    /// A commit, which may hold several snapshots. Every step ends in a state that readers saw.
+    #[default]
+    Commits,
+    /// A snapshot, even inside a transaction.
+    Snapshots,
+}
+
+impl FromStr for Steps {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        choose("`steps` value", text, [("commits", Self::Commits), ("snapshots", Self::Snapshots)])
+    }
+}
+
+/// What a feed does with a commit that is labelled `replace`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Compactions {
+    /// Reads it like any rewrite.
+    #[default]
+    Read,
+    /// Takes it to change no row, unless its row counts disagree.
+    Trust,
+}
+
+impl FromStr for Compactions {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        choose("`compactions` value", text, [("read", Self::Read), ("trust", Self::Trust)])
     }
 }
 

@@ -7,34 +7,22 @@ use futures::{StreamExt, TryStreamExt, stream};
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use super::evidence::Witness;
+use super::evidence::ManifestEvidence;
 use super::groups::{has_both_sides, independent};
 use super::live::{FETCHES_AT_ONCE, Loaded, load, only_in, spawned};
-use super::{FileChange, Step, Strategy, Window};
-use crate::model::{Deletes, Output, Pairing, Result, Side, Test};
-use crate::read::{ContentFile, ManifestFile, ManifestList, Reader, read_manifest_list};
-
-/// What a query's filters let the planner leave out.
-pub(crate) struct Pushdown {
-    /// The table's top-level columns.
-    pub columns: Vec<NestedFieldRef>,
-    /// A row that fails this can be dropped from both sides before they are compared.
-    pub both_sides: Test,
-    /// By [`Side`], what a row must pass once it is known to be a change.
-    pub one_side: [Test; 2],
-    /// What a key-only row must pass, each with the fields that must be in its key for that.
-    pub key_only: Vec<(Vec<i32>, Test)>,
-    /// By step and [`Side`], whether any such row can be output.
-    pub wanted: Vec<[bool; 2]>,
-}
+use super::{FileChange, Step, Strategy};
+use crate::format::FileReader;
+use crate::model::{Deletes, Output, Pairing, PruningPredicate, Result, Side};
+use crate::request::{Pushdown, Window};
+use crate::table::{ContentFile, ManifestFile, ManifestList, read_manifest_list};
 
 /// What stays the same from step to step.
 pub(super) struct Context<'a> {
     pub window: &'a Window<'a>,
     pub output: &'a Output,
     pub pushdown: &'a Pushdown,
-    pub reader: &'a Reader,
-    pub witness: Witness<'a>,
+    pub reader: &'a FileReader,
+    pub evidence: ManifestEvidence<'a>,
 }
 
 /// A step's two manifest lists, and those of the head's own manifests that are worth reading.
@@ -49,7 +37,7 @@ pub(super) struct Transition {
 impl Context<'_> {
     /// The wanted steps in order, fetched well ahead of their use.
     pub fn transitions(&self) -> BoxStream<'_, Result<Transition>> {
-        let is_wanted = |ordinal: &usize| self.pushdown.wanted[*ordinal].contains(&true);
+        let is_wanted = |ordinal: &usize| self.pushdown.wanted[*ordinal].any();
         let ordinals = (0..self.window.heads.len()).filter(is_wanted).collect_vec();
         // State `n` is the base of step `n`, and the head of the step before.
         let states =
@@ -72,7 +60,7 @@ impl Context<'_> {
 
     async fn manifest_list(&self, state: usize) -> Result<(usize, ManifestList)> {
         let table = self.window.table;
-        let undone = self.window.append_after_from.filter(|_| state == 0);
+        let undone = self.window.after_expired_from.filter(|_| state == 0);
         let snapshot =
             undone.or(self.window.base(state).and_then(|id| table.snapshot(id))).cloned();
         let Some(snapshot) = snapshot else { return Ok((state, ManifestList::default())) };
@@ -117,12 +105,12 @@ impl Context<'_> {
     /// Whether keys can stand for a step must not depend on a filter, so that needs every manifest.
     pub fn is_watched_manifest(&self, manifest: &ManifestFile) -> bool {
         self.output.deletes == Deletes::Keys
-            || self.pushdown.both_sides.may_hold(&self.witness.of_manifest(manifest))
+            || self.pushdown.both_sides.may_hold(&self.evidence.of_manifest(manifest))
     }
 
     /// Counts the file as skipped if it fails.
-    pub fn passes(&self, file: &ContentFile, test: &Test) -> bool {
-        let passes = file.record_count > 0 && test.may_hold(&self.witness.of_file(file));
+    pub fn passes(&self, file: &ContentFile, test: &PruningPredicate) -> bool {
+        let passes = file.record_count > 0 && test.may_hold(&self.evidence.of_file(file));
         if !passes {
             self.skip(file);
         }
@@ -162,16 +150,16 @@ impl Context<'_> {
             for (side, files) in
                 [(Side::Delete, &mut step.delete_only), (Side::Insert, &mut step.insert_only)]
             {
-                if change.may_have(side) && !wanted[side as usize] {
+                if change.may_have(side) && !wanted[side] {
                     self.skip(&change.file);
                 } else if change.may_have(side)
-                    && self.passes(&change.file, &self.pushdown.one_side[side as usize])
+                    && self.passes(&change.file, &self.pushdown.one_side[side])
                 {
                     files.push(change.clone());
                 }
             }
         }
-        step.deletes_carried_rows &= has_inserts || wanted[Side::Delete as usize];
+        step.deletes_carried_rows &= has_inserts || wanted[Side::Delete];
         if step.strategy == Strategy::Empty && !step.compared.is_empty() {
             step.strategy = Strategy::Compare;
         } else if step.strategy == Strategy::Empty

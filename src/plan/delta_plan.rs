@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Side;
-use crate::read::ContentFile;
+use crate::table::ContentFile;
 
 /// The steps of a window, and the files that each must read.
 #[derive(Clone, Debug, Serialize, Deserialize)]

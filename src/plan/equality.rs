@@ -9,9 +9,9 @@ use itertools::Itertools;
 
 use super::live::Live;
 use super::{CarriedFile, EqualityDelete, EqualityRun, FileChange, Lifetime};
-use crate::model::{Error, Result, Summary};
-use crate::read::{ContentFile, Layouts, Partition};
-use crate::storage::LoadedTable;
+use crate::model::{ColumnBounds, Error, Result};
+use crate::table::LoadedTable;
+use crate::table::{ContentFile, Layouts, Partition};
 
 /// Finds the equality deletes that may apply to a data file, by scope, age and key bounds.
 pub(crate) struct EqualityIndex<'a> {
@@ -24,7 +24,7 @@ pub(crate) struct EqualityIndex<'a> {
 struct KeyGroup<'a> {
     field_ids: &'a [i32],
     /// Each one's index in the run and the bounds of its keys, oldest first.
-    deletes: Vec<(usize, Vec<Summary>)>,
+    deletes: Vec<(usize, Vec<ColumnBounds>)>,
 }
 
 impl EqualityRun {
@@ -35,13 +35,13 @@ impl EqualityRun {
 
     /// What the manifest says of the fields `ids` in `file`. Other columns of an equality
     /// delete file say nothing of the rows that it deletes.
-    pub(crate) fn key_bounds(&self, file: &ContentFile, ids: &[i32]) -> Vec<Summary> {
+    pub(crate) fn key_bounds(&self, file: &ContentFile, ids: &[i32]) -> Vec<ColumnBounds> {
         let columns = self.key_columns(ids);
         let summary = |id: &i32| {
             let column = columns.iter().find(|column| column.id == *id)?;
             Some(file.summary(*id, column.field_type.as_primitive_type()?))
         };
-        ids.iter().map(|id| summary(id).unwrap_or(Summary::UNKNOWN)).collect()
+        ids.iter().map(|id| summary(id).unwrap_or(ColumnBounds::UNKNOWN)).collect()
     }
 }
 

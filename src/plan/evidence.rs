@@ -7,26 +7,26 @@ use datafusion::common::ScalarValue;
 use iceberg::spec::{NestedFieldRef, PrimitiveType, Transform, Type};
 use iceberg::transform::create_transform_function;
 
-use crate::model::{Evidence, Orderings, Summary, Value, arrow_type};
-use crate::read::{ContentFile, Layouts, ManifestFile, Partition};
-use crate::storage::PartitionField;
+use crate::model::{ColumnBounds, Evidence, Orderings, Value, arrow_type};
+use crate::table::PartitionField;
+use crate::table::{ContentFile, Layouts, ManifestFile, Partition};
 
 /// Reads statistics and partition values as knowledge about top-level columns.
-pub(super) struct Witness<'a> {
+pub(super) struct ManifestEvidence<'a> {
     layouts: &'a Layouts,
     kinds: HashMap<i32, PrimitiveType>,
 }
 
 /// Knowledge given by a function of a field id and a literal.
-struct Testimony<F>(F);
+struct EvidenceFn<F>(F);
 
-impl<F: Fn(i32, Option<&Value>) -> Orderings> Evidence for Testimony<F> {
+impl<F: Fn(i32, Option<&Value>) -> Orderings> Evidence for EvidenceFn<F> {
     fn orderings(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
         self.0(field_id, literal)
     }
 }
 
-impl<'a> Witness<'a> {
+impl<'a> ManifestEvidence<'a> {
     pub fn new(layouts: &'a Layouts, columns: &[NestedFieldRef]) -> Self {
         let kinds = columns
             .iter()
@@ -36,21 +36,21 @@ impl<'a> Witness<'a> {
 
     /// A file's statistics of one field, and its partition.
     pub fn of_file(&self, file: &ContentFile) -> impl Evidence {
-        Testimony(move |field_id: i32, literal: Option<&Value>| {
+        EvidenceFn(move |field_id: i32, literal: Option<&Value>| {
             let Some(kind) = self.kinds.get(&field_id) else { return Orderings::ANY };
             let partitions =
                 self.layouts.partition(file).filter(|(field, _)| field.source_id == Some(field_id));
             partitions.fold(
                 file.summary(field_id, kind).orderings(literal),
                 |known, (field, value)| {
-                    known & through(field, kind, Summary::constant(value), literal)
+                    known & through(field, kind, ColumnBounds::constant(value), literal)
                 },
             )
         })
     }
 
     pub fn of_manifest(&self, manifest: &ManifestFile) -> impl Evidence {
-        Testimony(move |field_id: i32, literal: Option<&Value>| {
+        EvidenceFn(move |field_id: i32, literal: Option<&Value>| {
             let partitions = self
                 .partitions(manifest)
                 .filter(|(_, field, ..)| field.source_id == Some(field_id));
@@ -64,7 +64,7 @@ impl<'a> Witness<'a> {
     pub fn may_hold(&self, manifest: &ManifestFile, partition: &Partition) -> bool {
         manifest.spec_id.is_none_or(|id| id == partition.spec_id)
             && self.partitions(manifest).all(|(at, .., values)| {
-                values.overlaps(&Summary::constant(partition.values[at].as_ref()))
+                values.overlaps(&ColumnBounds::constant(partition.values[at].as_ref()))
             })
     }
 
@@ -72,7 +72,7 @@ impl<'a> Witness<'a> {
     fn partitions(
         &self,
         manifest: &ManifestFile,
-    ) -> impl Iterator<Item = (usize, &PartitionField, &PrimitiveType, Summary)> {
+    ) -> impl Iterator<Item = (usize, &PartitionField, &PrimitiveType, ColumnBounds)> {
         let spec = manifest.spec_id.and_then(|id| self.layouts.specs.get(&id));
         let fields =
             spec.filter(|spec| spec.len() == manifest.partitions.len()).into_iter().flatten();
@@ -90,7 +90,7 @@ impl<'a> Witness<'a> {
                 at,
                 field,
                 kind,
-                Summary::new(bound(&stored.lower), bound(&stored.upper), nulls, 1),
+                ColumnBounds::new(bound(&stored.lower), bound(&stored.upper), nulls, 1),
             ))
         })
     }
@@ -100,7 +100,7 @@ impl<'a> Witness<'a> {
 fn through(
     field: &PartitionField,
     kind: &PrimitiveType,
-    mut values: Summary,
+    mut values: ColumnBounds,
     literal: Option<&Value>,
 ) -> Orderings {
     use PrimitiveType as T;
@@ -154,8 +154,12 @@ mod tests {
         let field =
             PartitionField { field_id: 1000, source_id: Some(1), transform: Transform::Day };
         let (day, time) = (Value::Int(-10), Value::Int(-9 * 86_400_000_000 - 500_000));
-        let may =
-            through(&field, &PrimitiveType::Timestamp, Summary::constant(Some(&day)), Some(&time));
+        let may = through(
+            &field,
+            &PrimitiveType::Timestamp,
+            ColumnBounds::constant(Some(&day)),
+            Some(&time),
+        );
         assert!(may.equal && may.greater);
     }
 }

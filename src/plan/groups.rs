@@ -10,8 +10,8 @@ use itertools::Itertools;
 
 use super::FileChange;
 use super::evidence::may_be_off_by_one;
-use crate::model::{Side, Summary};
-use crate::read::{ContentFile, Layouts};
+use crate::model::{ColumnBounds, Side};
+use crate::table::{ContentFile, Layouts};
 
 /// Wide tables keep bounds for their leading columns, if any.
 const COLUMNS_TRIED: usize = 32;
@@ -39,11 +39,11 @@ pub(super) fn independent(
     groups
 }
 
-pub(crate) fn bounds_of(file: &ContentFile, column: &NestedFieldRef) -> Summary {
+pub(crate) fn bounds_of(file: &ContentFile, column: &NestedFieldRef) -> ColumnBounds {
     column
         .field_type
         .as_primitive_type()
-        .map_or(Summary::UNKNOWN, |kind| file.summary(column.id, kind))
+        .map_or(ColumnBounds::UNKNOWN, |kind| file.summary(column.id, kind))
 }
 
 fn by_partition(
@@ -75,11 +75,11 @@ fn by_partition(
 }
 
 /// Chains items whose bounds overlap, and joins all that may hold a NULL.
-fn by_bounds<T>(mut items: Vec<(Summary, T)>) -> Vec<Vec<T>> {
+fn by_bounds<T>(mut items: Vec<(ColumnBounds, T)>) -> Vec<Vec<T>> {
     items.sort_by(|(a, _), (b, _)| a.lower.cmp(&b.lower));
     let (valued, only_nulls): (Vec<_>, Vec<_>) =
         items.into_iter().partition(|(summary, _)| summary.may_have_values);
-    let mut chains: Vec<(Summary, Vec<T>)> = Vec::new();
+    let mut chains: Vec<(ColumnBounds, Vec<T>)> = Vec::new();
     for (summary, item) in valued {
         match chains
             .last_mut()
@@ -106,7 +106,7 @@ pub(crate) fn most_telling(files: &[&ContentFile], columns: &[NestedFieldRef]) -
     let scored = columns.iter().take(COLUMNS_TRIED).enumerate().map(|(column, field)| {
         let bounds = files
             .iter()
-            .map(|file| Summary { may_have_nulls: false, ..bounds_of(file, field) })
+            .map(|file| ColumnBounds { may_have_nulls: false, ..bounds_of(file, field) })
             .collect_vec();
         let distinct = bounds.iter().filter_map(|bounds| bounds.lower.as_ref()).unique().count();
         let apart = by_bounds(bounds.into_iter().map(|bounds| (bounds, ())).collect()).len();

@@ -5,9 +5,9 @@
 
 use iceberg::spec::{NestedFieldRef, Transform};
 
-use super::Window;
 use super::live::Difference;
-use crate::read::{Layouts, ManifestList};
+use crate::request::Window;
+use crate::table::{Layouts, ManifestList};
 
 /// Why the step at `ordinal` must resolve its equality deletes to whole rows, if it must.
 /// `base` lists the manifests of its base, and `columns` are the output's.

@@ -12,10 +12,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use crate::model::{Error, Result};
-use crate::read::{
+use crate::table::LoadedTable;
+use crate::table::{
     Content, ContentFile, Manifest, ManifestFile, ManifestList, Partition, read_manifest,
 };
-use crate::storage::LoadedTable;
 
 /// How many metadata files are fetched at once.
 pub(super) const FETCHES_AT_ONCE: usize = 48;

@@ -1,6 +1,5 @@
-//! Turns bounds into steps, and steps into the files to read. It opens no data file.
+//! Turns a window's steps into the files to read. It opens no data file.
 
-mod bounds;
 mod context;
 mod delta_plan;
 mod equality;
@@ -9,9 +8,7 @@ mod groups;
 mod key_only;
 mod live;
 mod planner;
-mod window;
 
-pub(crate) use context::Pushdown;
 pub use delta_plan::{
     CarriedFile, DeltaPlan, EqualityDelete, EqualityRun, Fallback, FileChange, Lifetime, Step,
     Strategy,
@@ -19,4 +16,3 @@ pub use delta_plan::{
 pub(crate) use equality::EqualityIndex;
 pub(crate) use groups::{bounds_of, most_telling};
 pub(crate) use planner::plan;
-pub(crate) use window::{Bounds, Commit, Window};

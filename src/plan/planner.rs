@@ -12,27 +12,28 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
-use super::context::{Context, Pushdown, Transition};
+use super::context::{Context, Transition};
 use super::equality::OpenRun;
-use super::evidence::Witness;
+use super::evidence::ManifestEvidence;
 use super::live::{Difference, FETCHES_AT_ONCE, Live, load, only_in, surplus};
-use super::{
-    DeltaPlan, EqualityDelete, Fallback, FileChange, Lifetime, Step, Strategy, Window, key_only,
-};
-use crate::model::{Deletes, Output, Result, Side, Summary};
-use crate::read::{ContentFile, ManifestFile, Partition, Reader};
+use super::{DeltaPlan, EqualityDelete, Fallback, FileChange, Lifetime, Step, Strategy, key_only};
+use crate::format::FileReader;
+use crate::model::{ColumnBounds, Deletes, Output, Result, Side};
+use crate::request::Pushdown;
+use crate::request::Window;
+use crate::table::{ContentFile, ManifestFile, Partition};
 
 #[tracing::instrument(level = "debug", name = "plan_changes", skip_all, fields(table = window.table.name(), steps = window.heads.len()))]
 pub(crate) async fn plan(
     window: &Window<'_>,
     output: &Output,
     pushdown: &Pushdown,
-    reader: &Reader,
+    reader: &FileReader,
 ) -> Result<DeltaPlan> {
     let table = window.table;
     let steps = window.heads.iter().enumerate().map(|(ordinal, head)| {
         let base = window.base(ordinal);
-        let bridge = base.filter(|_| base != head.parent_snapshot_id && !window.net);
+        let bridge = base.filter(|_| window.is_bridge(ordinal));
         Step {
             ordinal: ordinal as i32,
             base,
@@ -59,8 +60,8 @@ pub(crate) async fn plan(
             .map(|file| Fallback::NoVersionHint { file: file.clone() })
             .collect(),
     };
-    let witness = Witness::new(&reader.layouts, &pushdown.columns);
-    let context = Context { window, output, pushdown, reader, witness };
+    let evidence = ManifestEvidence::new(&reader.layouts, &pushdown.columns);
+    let context = Context { window, output, pushdown, reader, evidence };
     let mut planner =
         Planner { context: &context, plan, live: Live::default(), run: OpenRun::default() };
     let mut transitions = context.transitions();
@@ -217,7 +218,7 @@ impl Planner<'_> {
                     output.columns.iter().find(|column| column.id == id && key.contains(&id));
                 column
                     .and_then(|c| c.field_type.as_primitive_type())
-                    .map_or(Summary::UNKNOWN, |kind| file.summary(id, kind))
+                    .map_or(ColumnBounds::UNKNOWN, |kind| file.summary(id, kind))
             };
             // A conjunct that reads a blank column keeps the row whatever its other columns say.
             let mut judging = pushdown
@@ -225,7 +226,7 @@ impl Planner<'_> {
                 .iter()
                 .filter(|(reads, _)| reads.iter().all(|id| key.contains(id)));
             let is_ruled_out = judging.any(|(_, test)| !test.may_hold(&bounds));
-            if pushdown.wanted[ordinal][Side::Delete as usize] && !is_ruled_out {
+            if pushdown.wanted[ordinal][Side::Delete] && !is_ruled_out {
                 step.key_deletes.push(file.clone());
             } else {
                 self.context.skip(file);
@@ -254,7 +255,7 @@ impl Planner<'_> {
         });
         let holds_data_for = |manifest: &ManifestFile, partitions: &HashSet<&Partition>| {
             !manifest.holds_deletes
-                && partitions.iter().any(|partition| context.witness.may_hold(manifest, partition))
+                && partitions.iter().any(|partition| context.evidence.may_hold(manifest, partition))
         };
 
         let mut paths: BTreeSet<String> =
@@ -318,12 +319,12 @@ impl Planner<'_> {
                         && (is_global
                             || partitions
                                 .iter()
-                                .any(|partition| context.witness.may_hold(manifest, partition))))
+                                .any(|partition| context.evidence.may_hold(manifest, partition))))
             })
             .await?;
         }
         let is_watched = |file: &ContentFile| {
-            context.pushdown.both_sides.may_hold(&context.witness.of_file(file))
+            context.pushdown.both_sides.may_hold(&context.evidence.of_file(file))
         };
         if let Some(closed) = run.close(context.window.table, layouts, &self.live, is_watched)? {
             for delete in closed.deletes.iter().filter(|_| !closed.carried.is_empty()) {

@@ -13,8 +13,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::envelope::{decode_expr, encode_expr, open, seal};
-use crate::exec::{ChangesExec, Conjunct, DifferenceExec, Filters, Job, Rule};
+use crate::exec::{ChangesExec, DifferenceExec, ExecSpec};
 use crate::model::{Error, Result};
+use crate::request::{Conjunct, Filters, Rule};
 use crate::storage::{Backend, Caches, Files, Relocation};
 
 /// Encodes a feed's operators, and leaves everything else to an inner codec.
@@ -62,61 +63,63 @@ impl Default for ChangesPhysicalCodec {
     }
 }
 
-/// `J` is a [`Job`], borrowed while it is encoded.
+/// `J` is an [`ExecSpec`], borrowed while it is encoded.
 #[derive(Serialize, Deserialize)]
 struct Operator<J> {
-    job: J,
+    spec: J,
     watch: Vec<Bytes>,
     conjuncts: Vec<(Bytes, Rule)>,
-    kind: Kind,
+    kind: OperatorKind,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Kind {
+enum OperatorKind {
     Changes { relocation: Option<Relocation>, cache_scope: String },
     Difference,
 }
 
-fn encode(job: &Job, kind: Kind, buffer: &mut Vec<u8>) -> Result<()> {
-    let Filters { watch, conjuncts } = &job.query.filters;
+fn encode(spec: &ExecSpec, kind: OperatorKind, buffer: &mut Vec<u8>) -> Result<()> {
+    let Filters { watch, conjuncts } = &spec.query.filters;
     let conjuncts = conjuncts.iter().map(|c| encode_expr(&c.expr).map(|expr| (expr, c.rule)));
     let (watch, conjuncts) =
         (watch.iter().map(encode_expr).try_collect()?, conjuncts.try_collect()?);
-    seal(&Operator { job, watch, conjuncts, kind }, buffer)
+    seal(&Operator { spec, watch, conjuncts, kind }, buffer)
 }
 
 fn decode(
-    operator: Operator<Job>,
+    operator: Operator<ExecSpec>,
     inputs: &[Arc<dyn ExecutionPlan>],
     context: &TaskContext,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let Operator { mut job, watch, conjuncts, kind } = operator;
+    let Operator { mut spec, watch, conjuncts, kind } = operator;
     let conjunct = |(expr, rule): (Bytes, Rule)| {
         decode_expr(&expr, context).map(|expr| Conjunct { expr, rule })
     };
-    job.query.filters = Filters {
+    spec.query.filters = Filters {
         watch: watch.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
         conjuncts: conjuncts.into_iter().map(conjunct).try_collect()?,
     };
-    job.query.props.config_options = Some(context.session_config().options().clone());
+    spec.query.props.config_options = Some(context.session_config().options().clone());
     Ok(match (kind, inputs) {
-        (Kind::Changes { relocation, cache_scope }, []) => {
+        (OperatorKind::Changes { relocation, cache_scope }, []) => {
             let stores = Backend::Stores(context.runtime_env().object_store_registry.clone());
             let files = Files::new(stores, Caches::of(context.session_config()));
-            Arc::new(ChangesExec::new(Arc::new(job), Files { relocation, cache_scope, ..files })?)
+            Arc::new(ChangesExec::new(Arc::new(spec), Files { relocation, cache_scope, ..files })?)
         }
-        (Kind::Difference, [input]) => Arc::new(DifferenceExec::new(Arc::new(job), input.clone())?),
+        (OperatorKind::Difference, [input]) => {
+            Arc::new(DifferenceExec::new(Arc::new(spec), input.clone())?)
+        }
         _ => return Err(Error::bug("an operator has the wrong number of inputs")),
     })
 }
 
 impl PhysicalExtensionCodec for ChangesPhysicalCodec {
     fn try_encode(&self, node: Arc<dyn ExecutionPlan>, buf: &mut Vec<u8>) -> DataFusionResult<()> {
-        if let Some(ChangesExec { job, files, .. }) = node.downcast_ref() {
+        if let Some(ChangesExec { spec, files, .. }) = node.downcast_ref() {
             let Files { relocation, cache_scope, .. } = files.clone();
-            Ok(encode(job, Kind::Changes { relocation, cache_scope }, buf)?)
-        } else if let Some(DifferenceExec { job, .. }) = node.downcast_ref() {
-            Ok(encode(job, Kind::Difference, buf)?)
+            Ok(encode(spec, OperatorKind::Changes { relocation, cache_scope }, buf)?)
+        } else if let Some(DifferenceExec { spec, .. }) = node.downcast_ref() {
+            Ok(encode(spec, OperatorKind::Difference, buf)?)
         } else {
             self.inner.try_encode(node, buf)
         }

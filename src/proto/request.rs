@@ -13,11 +13,12 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::envelope::{decode_expr, encode_expr};
-use crate::exec::Rule;
+use crate::catalog::TableSource;
 use crate::model::{ChangesOptions, Error, Result};
-use crate::plan::{Bounds, Window};
+use crate::request::{BoundFeed, Bounds, Rule};
 use crate::sql::{ChangesTableProvider, CurrentRows, wait_for};
-use crate::storage::{Backend, Files, LoadedTable, Relocation, TableSource};
+use crate::storage::{Backend, Files, Relocation};
+use crate::table::LoadedTable;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -91,13 +92,16 @@ impl Request {
             return Ok(Arc::new(rows));
         };
         let schema_id = Some(self.schema_id);
+        let feed = wait_for(async move {
+            BoundFeed::bind(&session, source, &table, bounds, options, schema_id).await
+        })?;
         Ok(Arc::new(ChangesTableProvider {
             moved: moved.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
             pushed,
             is_named,
             is_distributed: true,
             was_analyzed_elsewhere: pushed == Rule::Plain,
-            ..ChangesTableProvider::bind(&session, source, &table, bounds, options, schema_id)?
+            ..feed.into()
         }))
     }
 }
@@ -108,7 +112,8 @@ impl PinnedTable {
         let feed = &provider.feed;
         let table = load(feed.source.clone(), session_with(&feed.files)?)?;
         let pin = || {
-            feed.check(&Window::resolve(&table, &feed.bounds, feed.options.net)?)?;
+            let (feed, latest) = (feed.clone(), table.clone());
+            wait_for(async move { feed.window(&latest).await.map(drop) })?;
             let location = table.location.clone().ok_or_else(|| {
                 Error::invalid("a table without a metadata file cannot be sent to another machine")
             })?;

@@ -13,7 +13,8 @@ use itertools::Itertools;
 
 use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, one_of};
 
-const OPTIONS: [&str; 7] = ["key", "updates", "net", "columns", "filter", "deletes", "dialect"];
+const OPTIONS: [&str; 9] =
+    ["key", "updates", "net", "columns", "filter", "deletes", "dialect", "steps", "compactions"];
 
 const NAMES_NEXT: &str = "names the next argument";
 
@@ -146,6 +147,8 @@ impl Arguments {
                 "filter" => options.filter = Some(text(&name, &value)?.to_owned()),
                 "deletes" => options.deletes = text(&name, &value)?.parse()?,
                 "dialect" => options.dialect = text(&name, &value)?.parse()?,
+                "steps" => options.steps = text(&name, &value)?.parse()?,
+                "compactions" => options.compactions = text(&name, &value)?.parse()?,
                 _ => {
                     return Err(Error::invalid(format!(
                         "unknown option `{name}`; {}",

@@ -11,8 +11,8 @@ use iceberg::{Catalog, ErrorKind, TableIdent};
 
 use super::functions::Function;
 use super::tables::CurrentRows;
+use crate::catalog::{TableSource, catalog_failed};
 use crate::model::{Error, Result};
-use crate::storage::{TableSource, catalog_failed};
 
 /// Makes the tables of `catalog` available as `name.namespace.table`.
 ///

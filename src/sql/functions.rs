@@ -19,7 +19,7 @@ use super::arguments::{Arguments, name_for_next};
 use super::blocking::wait_for;
 use super::{ChangesTableProvider, listings, tables};
 use crate::model::{ChangesOptions, Error, Result, Shape};
-use crate::plan::Bounds;
+use crate::request::{BoundFeed, Bounds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Function {
@@ -70,14 +70,16 @@ impl Function {
             _ => (arguments.bounds()?, arguments.options(ChangesOptions::new())?),
         };
         let (source, table) = tables::find(&state, &name).await?;
-        let feed = ChangesTableProvider::bind(
+        let feed = BoundFeed::bind(
             &state,
             source,
             &table,
             Bounds { from, to, may_rewind: false },
             options,
             None,
-        )?;
+        )
+        .await?;
+        let feed = ChangesTableProvider::from(feed);
         if self == Self::Plan {
             listings::steps(&feed.plan(&state).await?)
         } else {

@@ -22,9 +22,10 @@ use datafusion::optimizer::{AnalyzerRule, OptimizerConfig, OptimizerRule};
 use itertools::Itertools;
 
 use super::ChangesTableProvider;
-use super::expressions::{fields_read, has_parameter, is_self_contained, substitute, unqualified};
-use crate::exec::Rule;
 use crate::model::{ChangeType, Dialect, Label};
+use crate::request::{
+    Rule, fields_read, has_parameter, is_self_contained, substitute, unqualified,
+};
 
 pub(super) const NAME: &str = "iceberg_changes_keep_deletes";
 /// Starts the name of a column that tells a widened conjunct which deletes to keep.

@@ -13,8 +13,7 @@ use itertools::Itertools;
 
 use crate::model::Result;
 use crate::plan::DeltaPlan;
-use crate::read::Content;
-use crate::storage::LoadedTable;
+use crate::table::{Content, LoadedTable};
 
 pub(super) fn snapshots(table: &LoadedTable) -> Result<Arc<dyn TableProvider>> {
     let columns = [

@@ -3,7 +3,6 @@
 mod arguments;
 mod blocking;
 mod catalog;
-mod expressions;
 mod functions;
 mod keep_deletes;
 mod listings;

@@ -15,17 +15,13 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
-use futures::stream::BoxStream;
-use iceberg::spec::{NestedFieldRef, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
-use super::expressions::{field_path, fields_read, is_self_contained, parse_filter, prepare};
-use crate::exec::{Conjunct, Filters, Operators, Ordered, Query, Rule};
-use crate::model::{
-    Bound, ChangesOptions, Error, Output, Pairing, Result, Shape, arrow_schema, printable, promotes,
-};
-use crate::plan::{Bounds, DeltaPlan, Window};
-use crate::storage::{LoadedTable, TableSource};
+use crate::catalog::TableSource;
+use crate::exec::PlannedFeed;
+use crate::model::{Bound, ChangesOptions, Output, Result, printable};
+use crate::plan::DeltaPlan;
+use crate::request::{BoundFeed, Bounds, Conjunct, Rule, is_self_contained, unqualified};
 
 /// The changes of an Iceberg table between two bounds, as a table.
 ///
@@ -51,7 +47,7 @@ use crate::storage::{LoadedTable, TableSource};
 /// ```
 #[derive(Clone, Debug)]
 pub struct ChangesTableProvider {
-    pub(crate) feed: Arc<Feed>,
+    pub(crate) feed: Arc<BoundFeed>,
     /// The `WHERE` conjuncts that the keep-deletes rule moved here.
     pub(crate) moved: Vec<Expr>,
     /// How the filters that DataFusion pushes down treat deletes.
@@ -73,26 +69,6 @@ pub struct ChangesTableProvider {
 #[derive(Clone, Copy, Debug)]
 pub struct Distributed;
 
-/// A request, bound to a schema of its table.
-#[derive(Debug)]
-pub(crate) struct Feed {
-    pub source: TableSource,
-    pub bounds: Bounds,
-    pub options: ChangesOptions,
-    /// The stores and caches of the session that bound it.
-    #[cfg(feature = "proto")]
-    pub files: crate::storage::Files,
-    table_schema: IcebergSchema,
-    /// Whether the caller chose `table_schema`, rather than the window.
-    is_schema_chosen: bool,
-    uuid: Option<String>,
-    output: Output,
-    schema: SchemaRef,
-    watch: Vec<Expr>,
-    /// Equal for two feeds only if they have the same rows.
-    name: String,
-}
-
 impl ChangesTableProvider {
     /// Loads the table, and checks the bounds and options against it. It reads no manifest.
     pub async fn try_new(
@@ -105,82 +81,17 @@ impl ChangesTableProvider {
         let (source, bounds) =
             (source.into(), Bounds { from: from.into(), to: to.into(), may_rewind: false });
         let table = source.load(session).await?;
-        Self::bind(session, source, &table, bounds, options, None)
-    }
-
-    /// A feed that goes on from a cursor: `to` may lie before `from`, and the schema may be chosen.
-    pub(crate) async fn resumed(
-        session: &dyn Session,
-        table: LoadedTable,
-        from: Bound,
-        to: Bound,
-        options: ChangesOptions,
-        schema_id: Option<i32>,
-    ) -> Result<Self> {
-        Self::bind(
-            session,
-            table.clone().into(),
-            &table,
-            Bounds { from, to, may_rewind: true },
-            options,
-            schema_id,
-        )
-    }
-
-    pub(crate) fn bind(
-        session: &dyn Session,
-        source: TableSource,
-        table: &LoadedTable,
-        bounds: Bounds,
-        options: ChangesOptions,
-        schema_id: Option<i32>,
-    ) -> Result<Self> {
-        let bind = || {
-            let window = Window::resolve(table, &bounds, options.net)?;
-            let table_schema = table.schema(schema_id.unwrap_or(window.schema_id))?;
-            let columns = arrow_schema(table_schema.as_struct().fields());
-            let watch = options
-                .filter
-                .as_ref()
-                .map_or(Ok(vec![]), |text| parse_filter(session, text, &columns))?;
-            let mut feed = Feed::new(source, table, bounds, options, table_schema)?;
-            (feed.watch, feed.is_schema_chosen) = (watch, schema_id.is_some());
-            feed.output.check_names()?;
-            feed.check(&window)?;
-            Ok(feed.into())
-        };
-        bind().map_err(|error: Error| error.in_table(table.name()))
-    }
-
-    /// The current rows of `table`, as inserts that plain SQL filters.
-    pub(super) fn whole_table(
-        source: TableSource,
-        table: &LoadedTable,
-        schema_id: i32,
-    ) -> Result<Self> {
-        let bounds = Bounds { from: Bound::Open, to: Bound::Open, may_rewind: false };
-        let schema = table.schema(schema_id)?;
-        Ok(Feed::new(source, table, bounds, ChangesOptions::new().with_net(true), schema)?.into())
+        Ok(BoundFeed::bind(session, source, &table, bounds, options, None).await?.into())
     }
 
     /// The id of the Iceberg schema that the output has.
     pub fn schema_id(&self) -> i32 {
-        self.feed.table_schema.schema_id()
+        self.feed.schema_id()
     }
 
     /// What a scan without filters would read now. It opens no data file.
     pub async fn plan(&self, session: &dyn Session) -> Result<DeltaPlan> {
-        Ok(self.prepare(session, None, &[], None).await?.0)
-    }
-
-    /// The whole feed as one stream in apply order, computed on all cores.
-    pub(crate) async fn in_apply_order(
-        &self,
-        session: &dyn Session,
-    ) -> Result<(Arc<DeltaPlan>, BoxStream<'static, Result<Ordered>>)> {
-        let (plan, operators) = self.prepare(session, None, &[], None).await?;
-        let stream = operators.changes.in_apply_order(plan.steps.len(), session.task_ctx())?;
-        Ok((Arc::new(plan), stream))
+        Ok(self.prepare(session, None, &[], None).await?.plan)
     }
 
     async fn prepare(
@@ -189,38 +100,14 @@ impl ChangesTableProvider {
         projection: Option<&Vec<usize>>,
         pushed: &[Expr],
         limit: Option<usize>,
-    ) -> Result<(DeltaPlan, Operators)> {
-        let feed = &self.feed;
-        let table_columns = feed.table_schema.as_struct().fields().to_vec();
-        let watch = feed
-            .watch
-            .iter()
-            .map(|expr| prepare(session, expr, &arrow_schema(&table_columns)))
-            .try_collect()?;
-        let moved = self.moved.iter().map(|expr| (expr, Rule::KeepDeletes));
-        let conjuncts = moved.chain(pushed.iter().map(|expr| (expr, self.pushed)));
-        let conjuncts = conjuncts.map(|(expr, rule)| {
-            prepare(session, expr, &feed.schema).map(|expr| Conjunct { expr, rule })
-        });
-        let query = Query {
-            output: feed.output.clone(),
-            table_columns,
-            projection: projection
-                .cloned()
-                .unwrap_or_else(|| (0..feed.schema.fields().len()).collect()),
-            limit,
-            filters: Filters { watch, conjuncts: conjuncts.try_collect()? },
-            props: session.execution_props().clone(),
-        };
-        let (table, context) = (feed.source.load(session).await?, session.task_ctx());
-        let planning = async {
-            let window = Window::resolve(&table, &feed.bounds, feed.options.net)?;
-            feed.check(&window)?;
-            let plan = query.plan(&window, &context).await?;
-            let operators = Operators::new(query, &window, &plan, &context, self.is_distributed)?;
-            Ok((plan, operators))
-        };
-        planning.await.map_err(|error: Error| error.in_table(table.name()))
+    ) -> Result<PlannedFeed> {
+        let moved = self.moved.iter().map(|expr| (expr.clone(), Rule::KeepDeletes));
+        let conjuncts = moved.chain(pushed.iter().map(|expr| (expr.clone(), self.pushed)));
+        let conjuncts = conjuncts.map(|(expr, rule)| Conjunct { expr, rule }).collect_vec();
+        let query = self.feed.query(session, projection, &conjuncts, limit)?;
+        let table = self.feed.source.load(session).await?;
+        let window = self.feed.window(&table).await?;
+        PlannedFeed::new(query, &window, &session.task_ctx(), self.is_distributed).await
     }
 
     /// A scan whose name tells this feed from any other. DataFusion compares scans by name and
@@ -237,7 +124,7 @@ impl ChangesTableProvider {
         let filters = like
             .into_iter()
             .flat_map(|scan| scan.filters.clone())
-            .map(super::expressions::unqualified)
+            .map(unqualified)
             .try_collect()?;
         TableScan::try_new(name, source, projection, filters, fetch).map(LogicalPlan::TableScan)
     }
@@ -247,8 +134,8 @@ impl ChangesTableProvider {
     }
 }
 
-impl From<Feed> for ChangesTableProvider {
-    fn from(feed: Feed) -> Self {
+impl From<BoundFeed> for ChangesTableProvider {
+    fn from(feed: BoundFeed) -> Self {
         Self {
             feed: Arc::new(feed),
             moved: vec![],
@@ -257,97 +144,6 @@ impl From<Feed> for ChangesTableProvider {
             is_distributed: false,
             was_analyzed_elsewhere: false,
         }
-    }
-}
-
-impl Feed {
-    fn new(
-        source: TableSource,
-        table: &LoadedTable,
-        bounds: Bounds,
-        options: ChangesOptions,
-        table_schema: IcebergSchema,
-    ) -> Result<Self> {
-        let output = Output::bind(&options, &table_schema, table.metadata.format_version >= 3)?;
-        let function = if options.shape == Shape::Events { "change_events" } else { "changes" };
-        let arguments = [bounds.from.to_string(), bounds.to.to_string(), options.to_string()];
-        let arguments = arguments.iter().filter(|argument| !argument.is_empty()).join(", ");
-        // Two tables, or two versions of one, may share a name.
-        let identity = (
-            table.uuid(),
-            table.last_updated_ms(),
-            table.metadata.current_snapshot_id,
-            table_schema.schema_id(),
-        );
-        let identity = FixedState::default().hash_one(identity) as u32;
-        Ok(Self {
-            name: format!("{function}({}@{identity:08x}, {arguments})", table.name()),
-            uuid: table.uuid().map(str::to_owned),
-            schema: output.schema(),
-            is_schema_chosen: false,
-            watch: vec![],
-            #[cfg(feature = "proto")]
-            files: table.files.clone(),
-            source,
-            bounds,
-            options,
-            table_schema,
-            output,
-        })
-    }
-
-    /// Checks that `window`, which may be of a later version of the table, still fits this feed.
-    pub fn check(&self, window: &Window) -> Result<()> {
-        let table = window.table;
-        if table.uuid() != self.uuid.as_deref() && self.uuid.is_some() {
-            return Err(Error::needs_full_reload("the table was dropped and created again"));
-        }
-        let columns = self.table_schema.as_struct();
-        let filtered = self
-            .watch
-            .iter()
-            .flat_map(Expr::column_refs)
-            .filter_map(|column| columns.field_by_name(&column.name));
-
-        let read: Vec<NestedFieldRef> =
-            self.output.columns.iter().chain(filtered).cloned().collect();
-        if !self.is_schema_chosen {
-            let latest = table.schema(window.schema_id)?;
-            let fits = |field: &&NestedFieldRef| {
-                latest
-                    .field_by_id(field.id)
-                    .is_some_and(|latest| promotes(&latest.field_type, &field.field_type))
-            };
-            if let Some(field) = read.iter().find(|field| !fits(field)) {
-                return Err(Error::invalid(format!(
-                    "the column `{}` was dropped or widened since the view or provider was made; make it again",
-                    field.name
-                )));
-            }
-        }
-        window.check_schema(&self.table_schema, &read, &self.named_fields()?)
-    }
-
-    /// The ids of the fields that the options name.
-    pub fn named_fields(&self) -> Result<Vec<i32>> {
-        let mut named = Vec::new();
-        for expr in &self.watch {
-            for (column, keys) in fields_read(expr)?.iter().filter_map(field_path) {
-                let mut name = column.name.clone();
-                named.extend(self.table_schema.field_id_by_name(&name));
-                for key in keys {
-                    name = format!("{name}.{key}");
-                    named.extend(self.table_schema.field_id_by_name(&name));
-                }
-            }
-        }
-        if self.options.columns.is_some() {
-            named.extend(self.output.columns.iter().map(|field| field.id));
-        }
-        if let Pairing::Key(ids) = &self.output.pairing {
-            named.extend(ids);
-        }
-        Ok(named)
     }
 }
 
@@ -386,6 +182,6 @@ impl TableProvider for ChangesTableProvider {
         let is_distributed =
             self.is_distributed || session.config().get_extension::<Distributed>().is_some();
         let scanned = Self { is_distributed, ..self.clone() };
-        Ok(scanned.prepare(session, projection, filters, limit).await?.1.into_plan()?)
+        Ok(scanned.prepare(session, projection, filters, limit).await?.into_operator()?)
     }
 }

@@ -38,7 +38,7 @@ pub(super) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
             matches!(first.token, Token::Comma | Token::LParen) || is_any(first, &["FROM", "JOIN"]);
         rewritten.push(first.clone());
         rest = others;
-        let mut reader = Reader { rest, dialect: dialect.as_ref() };
+        let mut reader = ClauseParser { rest, dialect: dialect.as_ref() };
         if starts_relation && let Some(call) = reader.clause()? {
             rewritten.extend(call.into_iter().map(|token| TokenWithSpan::new(token, rest[0].span)));
             (rest, has_clause) = (reader.rest, true);
@@ -65,12 +65,12 @@ fn is_any(token: &TokenWithSpan, keywords: &[&str]) -> bool {
 const VERSION: &[&str] = &["VERSION", "SYSTEM_VERSION"];
 const TIMESTAMP: &[&str] = &["TIMESTAMP", "SYSTEM_TIME"];
 
-struct Reader<'a> {
+struct ClauseParser<'a> {
     rest: &'a [TokenWithSpan],
     dialect: &'a dyn Dialect,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ClauseParser<'a> {
     fn next_if(&mut self, accept: impl Fn(&TokenWithSpan) -> bool) -> Option<&'a Token> {
         let (first, rest) = self.rest.split_first().filter(|(first, _)| accept(first))?;
         self.rest = rest;

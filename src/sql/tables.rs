@@ -17,8 +17,10 @@ use itertools::Itertools;
 
 use super::ChangesTableProvider;
 use super::catalog::LazyCatalog;
+use crate::catalog::TableSource;
 use crate::model::{Error, Result, arrow_schema, one_of};
-use crate::storage::{LoadedTable, TableSource};
+use crate::request::BoundFeed;
+use crate::table::LoadedTable;
 
 /// Gives an Iceberg table a name in the session, for the change functions and for plain queries.
 ///
@@ -60,7 +62,7 @@ impl CurrentRows {
     }
 
     pub fn with_schema(source: TableSource, table: &LoadedTable, schema_id: i32) -> Result<Self> {
-        let inserts = ChangesTableProvider::whole_table(source, table, schema_id)?;
+        let inserts = ChangesTableProvider::from(BoundFeed::whole_table(source, table, schema_id)?);
         Ok(Self { schema: arrow_schema(&inserts.output().columns), inserts })
     }
 }

@@ -223,14 +223,14 @@ fn without_scheme(location: &str) -> &str {
 }
 
 /// The scheme, authority and key of a location that is not on the local file system.
-pub(super) fn split_remote(location: &str) -> Option<(&str, &str, &str)> {
+pub(crate) fn split_remote(location: &str) -> Option<(&str, &str, &str)> {
     let (scheme, rest) = location.split_once("://")?;
     let (authority, key) = rest.split_once('/').unwrap_or((rest, ""));
     (scheme != "file" && !scheme.contains('/')).then_some((scheme, authority, key))
 }
 
 /// The store that holds `location`, and the key in it. Keys are literal: `%2F` is not a slash.
-pub(super) fn locate(
+pub(crate) fn locate(
     stores: &dyn ObjectStoreRegistry,
     location: &str,
 ) -> Result<(Arc<dyn ObjectStore>, Path)> {
@@ -264,7 +264,7 @@ pub(super) fn locate(
 }
 
 /// Sorts a store's error by what the caller can do about it.
-pub(super) fn read_failed(location: &str, error: impl StdError + Send + Sync + 'static) -> Error {
+pub(crate) fn read_failed(location: &str, error: impl StdError + Send + Sync + 'static) -> Error {
     use object_store::Error as Store;
     let causes = || std::iter::successors(Some(&error as &dyn StdError), |error| (*error).source());
     let kind = causes().find_map(|cause| match cause.downcast_ref() {

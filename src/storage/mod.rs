@@ -1,17 +1,12 @@
-//! Finding a table and fetching its bytes: sources, stores, moved tables and caches.
+//! Bytes by location: stores, moved tables and caches.
 
 mod cache;
+mod cloud;
 mod files;
-mod folder;
-mod metadata;
-mod source;
-mod table;
 
 pub(crate) use cache::Cache;
 pub use cache::{CacheBudgets, Caches};
-pub(crate) use files::{Backend, Files, Relocation};
-pub(crate) use metadata::{PartitionField, TableMetadata};
-pub use metadata::{Snapshot, SnapshotRef};
-pub use source::TableSource;
-pub(crate) use source::catalog_failed;
-pub use table::LoadedTable;
+pub use cloud::LakeStores;
+#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
+pub(crate) use cloud::Properties;
+pub(crate) use files::{Backend, Files, Relocation, locate, read_failed, split_remote};

@@ -1,0 +1,85 @@
+//! Reads position delete files and deletion vectors into bitmaps.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray};
+use arrow::datatypes::Int64Type;
+use futures::TryStreamExt;
+use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType};
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use super::{FileReader, RowSet, Selection};
+use crate::model::Result;
+use crate::table::{Content, ContentFile, DELETE_PATH_ID};
+
+const DELETE_POSITION_ID: i32 = 2_147_483_545;
+const VECTOR_MAGIC: [u8; 4] = [0xD1, 0xD3, 0x39, 0x64];
+/// More than a bitmap of all positions that a data file may have.
+const MAX_VECTOR_BYTES: u64 = 520 << 20;
+
+pub(super) fn fields() -> Vec<NestedFieldRef> {
+    vec![
+        NestedField::optional(DELETE_PATH_ID, "file_path", PrimitiveType::String.into()).into(),
+        NestedField::optional(DELETE_POSITION_ID, "pos", PrimitiveType::Long.into()).into(),
+    ]
+}
+
+impl FileReader {
+    /// The positions that `file` deletes, by the recorded path of their data file.
+    pub async fn deleted_positions(
+        &self,
+        file: &Arc<ContentFile>,
+    ) -> Result<HashMap<String, RoaringBitmap>> {
+        let corrupt = |problem| self.files.corrupt(&file.path, problem);
+        if let Content::DeletionVector(blob) = &file.content {
+            file.check_readable()?;
+            if blob.is_empty() || file.bytes() > MAX_VECTOR_BYTES {
+                return Err(corrupt("a deletion vector is empty or over 520 MiB, the limit"));
+            }
+            self.files.metrics.files_read.add(1);
+            let bytes = self.files.read_range(&file.path, blob.clone()).await?;
+            let positions = decode_vector(&bytes, file.record_count).map_err(corrupt)?;
+            return Ok(file.referenced_file.iter().cloned().zip([positions]).collect());
+        }
+        let mut deleted: HashMap<String, RoaringBitmap> = HashMap::new();
+        let mut batches =
+            self.scan(file.clone(), RowSet::all(), Arc::new(Selection::new(fields())));
+        while let Some(batch) = batches.try_next().await? {
+            let (paths, positions) =
+                (batch.column(0).as_string::<i32>(), batch.column(1).as_primitive::<Int64Type>());
+            if paths.null_count() + positions.null_count() > 0
+                || positions.values().iter().any(|at| *at < 0)
+            {
+                return Err(corrupt("a delete lacks its path or position"));
+            }
+            for run in arrow::compute::partition(&batch.columns()[..1])?.ranges() {
+                let bitmap = deleted.entry(paths.value(run.start).to_owned()).or_default();
+                // A larger position is past the end of any data file.
+                bitmap.extend(
+                    positions.values()[run].iter().filter_map(|at| u32::try_from(*at).ok()),
+                );
+            }
+        }
+        Ok(deleted)
+    }
+}
+
+/// Decodes a `deletion-vector-v1` blob: length, magic, a 64-bit Roaring bitmap, checksum.
+fn decode_vector(blob: &[u8], cardinality: u64) -> Result<RoaringBitmap, &'static str> {
+    const MALFORMED: &str = "a deletion vector is malformed";
+    let (length, rest) = blob.split_first_chunk().ok_or(MALFORMED)?;
+    let (body, checksum) = rest.split_last_chunk().ok_or(MALFORMED)?;
+    if u32::from_be_bytes(*length) as usize != body.len()
+        || crc32fast::hash(body) != u32::from_be_bytes(*checksum)
+    {
+        return Err("a deletion vector's length or checksum is wrong");
+    }
+    let bitmap = body.strip_prefix(&VECTOR_MAGIC).ok_or(MALFORMED)?;
+    let positions = RoaringTreemap::deserialize_from(bitmap).map_err(|_| MALFORMED)?;
+    if positions.len() != cardinality {
+        return Err("a deletion vector does not hold as many positions as its manifest says");
+    }
+    let low = positions.bitmaps().find(|(high, _)| *high == 0);
+    Ok(low.map(|(_, bitmap)| bitmap.clone()).unwrap_or_default())
+}

@@ -1,0 +1,20 @@
+//! A feed bound to a table: its window of steps, its filters, and how far down they can go.
+
+mod bound_feed;
+mod bounds;
+mod expressions;
+mod filters;
+mod pushdown;
+mod query;
+mod window;
+
+pub(crate) use bound_feed::BoundFeed;
+pub(crate) use expressions::{
+    fields_read, has_parameter, is_self_contained, substitute, unqualified,
+};
+#[cfg(feature = "proto")]
+pub(crate) use filters::Filters;
+pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields, kept};
+pub(crate) use pushdown::{Pushdown, cannot_fail};
+pub(crate) use query::Query;
+pub(crate) use window::{Bounds, Commit, Window};

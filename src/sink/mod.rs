@@ -1,0 +1,1 @@
+//! Delivers a feed to a destination that owns its cursor.

@@ -1,0 +1,82 @@
+//! Configuration that knows which of its values are secret.
+
+// Which of these methods have a caller depends on the cargo features.
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use itertools::Itertools;
+use url::Url;
+use url::form_urlencoded::byte_serialize;
+
+/// Properties of a catalog or store. `Debug` shows the keys alone.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Properties(BTreeMap<String, String>);
+
+impl Properties {
+    /// The value of `key`. An empty value counts as unset.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn first_of(&self, keys: &[&str]) -> Option<&str> {
+        keys.iter().find_map(|key| self.get(key))
+    }
+
+    pub fn flag(&self, key: &str) -> Option<bool> {
+        let truths = ["true", "t", "yes", "y", "on", "1"];
+        self.get(key).map(|value| truths.iter().any(|truth| truth.eq_ignore_ascii_case(value)))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
+    /// These properties, overridden by `others`.
+    pub fn with<'a>(&'a self, others: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        self.iter().chain(others).collect()
+    }
+
+    /// `text` without any of the secrets in these properties.
+    pub fn redact(&self, text: &str) -> String {
+        // Replacing anything shorter would garble the text, and show where the secret matches it.
+        const SHORTEST: usize = 4;
+        self.iter()
+            .flat_map(|(key, value)| secrets(key, value))
+            .filter(|secret| secret.len() >= SHORTEST)
+            .sorted_by_key(|secret| std::cmp::Reverse(secret.len()))
+            .fold(text.to_owned(), |text, secret| text.replace(&secret, "***"))
+    }
+}
+
+/// The secret parts of one property.
+fn secrets(key: &str, value: &str) -> Vec<String> {
+    const MARKS: [&str; 8] =
+        ["token", "secret", "password", "credential", "key", "connection", "authoriz", "cookie"];
+    let key = key.to_lowercase();
+    let is_marked = !key.ends_with("url") && MARKS.iter().any(|mark| key.contains(mark));
+    if is_marked || key == "sig" || key.starts_with("header.") {
+        // A server may echo just the secret of `id:secret` or `Bearer secret`, or its form encoding.
+        let last_part = value.rsplit([':', ' ']).next();
+        let parts = [Some(value), last_part].into_iter().flatten();
+        return parts
+            .flat_map(|part| [part.to_owned(), byte_serialize(part.as_bytes()).collect()])
+            .collect();
+    }
+    let Ok(url) = Url::parse(value.trim_start_matches("jdbc:")) else { return Vec::new() };
+    let in_query = url.query_pairs().flat_map(|(key, value)| secrets(&key, &value));
+    in_query.chain(url.password().map(str::to_owned)).collect()
+}
+
+impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Properties {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        Properties(pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+}
+
+impl fmt::Debug for Properties {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}

@@ -1,0 +1,1 @@
+//! Which snapshots end a commit, and which lie inside a transaction.

@@ -1,0 +1,125 @@
+//! A table as of one metadata file.
+
+use std::sync::Arc;
+
+use iceberg::spec::{NestedField, NestedFieldRef, SchemaRef, StructType, Type};
+
+use super::{Snapshot, SnapshotRef, TableMetadata};
+use crate::model::{Error, Result};
+use crate::storage::Files;
+
+/// An Iceberg table as of one commit, with the means to read its files. Clones are cheap.
+#[derive(Clone)]
+pub struct LoadedTable {
+    pub(crate) name: String,
+    pub(crate) metadata: Arc<TableMetadata>,
+    pub(crate) location: Option<String>,
+    pub(crate) files: Files,
+    /// The metadata file, if it was picked for want of a version hint.
+    pub(crate) guessed_file: Option<String>,
+}
+
+impl std::fmt::Debug for LoadedTable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("LoadedTable")
+            .field("name", &self.name)
+            .field("current_snapshot_id", &self.metadata.current_snapshot_id)
+            .finish_non_exhaustive()
+    }
+}
+
+impl LoadedTable {
+    /// The name used in errors and plans.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The metadata file that it was loaded from, unless it was built in memory.
+    pub fn metadata_location(&self) -> Option<&str> {
+        self.location.as_deref()
+    }
+
+    /// The table's identity, which a v1 table may lack.
+    pub fn uuid(&self) -> Option<&str> {
+        self.metadata.uuid.as_deref()
+    }
+
+    /// The highest sequence number of any commit; 0 in format v1.
+    pub fn last_sequence_number(&self) -> i64 {
+        self.metadata.last_sequence_number
+    }
+
+    /// When this metadata was written, in milliseconds since the Unix epoch.
+    pub fn last_updated_ms(&self) -> i64 {
+        self.metadata.last_updated_ms
+    }
+
+    /// The id of the table's current schema.
+    pub fn current_schema_id(&self) -> i32 {
+        self.metadata.current_schema_id
+    }
+
+    /// The schema with this id.
+    pub fn schema(&self, id: i32) -> Result<SchemaRef> {
+        let found = self.metadata.schemas.iter().find(|(other, _)| *other == id);
+        let missing =
+            || Err(Error::corrupt("the table's metadata", format_args!("it lacks schema {id}")));
+        found
+            .map_or_else(missing, |(_, schema)| schema.clone())
+            .map_err(|error| error.in_table(&self.name))
+    }
+
+    /// The retained snapshots of all branches, oldest first.
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.metadata.snapshots
+    }
+
+    /// The snapshot with this id, unless it has expired.
+    pub fn snapshot(&self, id: i64) -> Option<&Snapshot> {
+        self.snapshots().get(*self.metadata.snapshot_positions.get(&id)?)
+    }
+
+    /// The head of `main`, unless the table was never written to.
+    pub fn current_snapshot(&self) -> Option<&Snapshot> {
+        self.snapshot(self.metadata.current_snapshot_id?)
+    }
+
+    /// The branches and tags, by name.
+    pub fn refs(&self) -> impl Iterator<Item = (&str, &SnapshotRef)> {
+        self.metadata.refs.iter().map(|(name, reference)| (name.as_str(), reference))
+    }
+
+    /// The snapshot `id` and its retained ancestors, newest first.
+    pub(crate) fn lineage(&self, id: Option<i64>) -> impl Iterator<Item = &Snapshot> {
+        let first = id.and_then(|id| self.snapshot(id));
+        // The limit ends a cycle in damaged metadata.
+        std::iter::successors(first, |child| self.snapshot(child.parent_snapshot_id?))
+            .take(self.snapshots().len())
+    }
+
+    /// The columns that hold the fields `ids`, cut down to them, as the latest schema with all
+    /// of them has them. Equality deletes outlive the columns of their keys.
+    pub(crate) fn columns_down_to(&self, ids: &[i32]) -> Option<Vec<NestedFieldRef>> {
+        fn cut(fields: &[NestedFieldRef], ids: &[i32]) -> Vec<NestedFieldRef> {
+            let cut = fields.iter().filter_map(|field| match &*field.field_type {
+                _ if ids.contains(&field.id) => Some(field.clone()),
+                Type::Struct(record) => {
+                    let inner =
+                        Some(cut(record.fields(), ids)).filter(|inner| !inner.is_empty())?;
+                    Some(Arc::new(NestedField::optional(
+                        field.id,
+                        &field.name,
+                        StructType::new(inner).into(),
+                    )))
+                }
+                _ => None,
+            });
+            cut.collect()
+        }
+        let mut schemas =
+            self.metadata.schemas.iter().rev().filter_map(|(_, schema)| schema.as_ref().ok());
+        let schema =
+            schemas.find(|schema| ids.iter().all(|id| schema.field_by_id(*id).is_some()))?;
+        Some(cut(schema.as_struct().fields(), ids))
+    }
+}

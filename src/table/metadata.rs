@@ -1,0 +1,260 @@
+//! The parts of a table metadata file that a feed needs.
+//!
+//! `iceberg`'s own type hides the list of refs, takes a snapshot without a summary for an
+//! append, and refuses upgraded tables that still hold v1 snapshots.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
+
+use flate2::read::GzDecoder;
+use iceberg::spec::{SchemaRef, Transform};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::file_names::version_of;
+use super::schema::parse_schema;
+use crate::model::{Error, Result};
+
+/// The most that a metadata file may hold once unpacked.
+const MAX_BYTES: u64 = 1 << 30;
+
+/// One commit of a table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Snapshot {
+    /// Unique in the table, and in no order.
+    pub snapshot_id: i64,
+    /// The commit that this one follows. It may have expired.
+    pub parent_snapshot_id: Option<i64>,
+    /// Grows with each commit; 0 in format v1.
+    #[serde(default)]
+    pub sequence_number: i64,
+    /// The commit time, in milliseconds since the Unix epoch.
+    pub timestamp_ms: i64,
+    /// The table's schema at the commit, if the writer recorded it.
+    pub schema_id: Option<i32>,
+    pub(crate) manifest_list: Option<String>,
+    /// What format v1 may hold in place of a manifest list.
+    pub(crate) manifests: Option<Vec<String>>,
+    pub(crate) key_id: Option<String>,
+    summary: Option<BTreeMap<Box<str>, Json>>,
+}
+
+impl Snapshot {
+    /// `append`, `overwrite`, `delete` or `replace`, if the writer recorded it.
+    pub fn operation(&self) -> Option<&str> {
+        self.summary("operation")
+    }
+
+    /// An entry of the writer's summary, such as `added-records`.
+    pub fn summary(&self, key: &str) -> Option<&str> {
+        self.summary.as_ref()?.get(key)?.as_str()
+    }
+}
+
+/// A branch or a tag.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct SnapshotRef {
+    /// The snapshot that it points at.
+    pub snapshot_id: i64,
+    #[serde(rename = "type")]
+    kind: String,
+}
+
+impl SnapshotRef {
+    /// Whether commits move it.
+    pub fn is_branch(&self) -> bool {
+        self.kind.eq_ignore_ascii_case("branch")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PartitionField {
+    pub field_id: i32,
+    /// `None` for a transform of several columns.
+    pub source_id: Option<i32>,
+    pub transform: Transform,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) struct LogEntry {
+    pub snapshot_id: i64,
+    pub timestamp_ms: i64,
+}
+
+#[derive(Debug)]
+pub(crate) struct TableMetadata {
+    pub format_version: u8,
+    pub uuid: Option<String>,
+    pub location: String,
+    pub last_sequence_number: i64,
+    pub last_updated_ms: i64,
+    pub current_schema_id: i32,
+    /// Oldest first. A schema that cannot be read fails only the feeds that need it.
+    pub schemas: Vec<(i32, Result<SchemaRef>)>,
+    pub specs: BTreeMap<i32, Vec<PartitionField>>,
+    pub name_mapping: Option<String>,
+    pub snapshots: Vec<Snapshot>,
+    pub snapshot_positions: HashMap<i64, usize>,
+    pub current_snapshot_id: Option<i64>,
+    pub refs: BTreeMap<String, SnapshotRef>,
+    pub snapshot_log: Vec<LogEntry>,
+    /// When the table's second metadata file was written, if its log reaches back that far.
+    pub first_change_ms: Option<i64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct MetadataJson {
+    format_version: u8,
+    table_uuid: Option<String>,
+    location: String,
+    last_sequence_number: Option<i64>,
+    last_updated_ms: Option<i64>,
+    current_schema_id: Option<i32>,
+    schemas: Option<Vec<Json>>,
+    schema: Option<Json>,
+    partition_specs: Option<Vec<SpecJson>>,
+    partition_spec: Option<Vec<PartitionFieldJson>>,
+    properties: Option<HashMap<String, Json>>,
+    current_snapshot_id: Option<i64>,
+    snapshots: Option<Vec<Snapshot>>,
+    refs: Option<BTreeMap<String, SnapshotRef>>,
+    snapshot_log: Option<Vec<LogEntry>>,
+    metadata_log: Option<Vec<MetadataVersion>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct SpecJson {
+    spec_id: i32,
+    fields: Vec<PartitionFieldJson>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct PartitionFieldJson {
+    field_id: Option<i32>,
+    source_id: Option<i32>,
+    transform: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct MetadataVersion {
+    metadata_file: String,
+    timestamp_ms: i64,
+}
+
+impl TableMetadata {
+    /// Parses the file read from `location`, gzipped or not. Also gives its size in memory.
+    pub fn parse(location: &str, bytes: &[u8]) -> Result<(Self, usize)> {
+        let mut unpacked = Vec::new();
+        let json = if bytes.starts_with(&[0x1f, 0x8b]) {
+            let mut decoder = GzDecoder::new(bytes).take(MAX_BYTES);
+            decoder.read_to_end(&mut unpacked).map_err(|error| Error::corrupt(location, error))?;
+            &unpacked
+        } else {
+            bytes
+        };
+        if json.len() as u64 >= MAX_BYTES {
+            return Err(Error::unsupported(format!(
+                "{location} is over 1 GiB; expire some snapshots"
+            )));
+        }
+        let stored: MetadataJson = serde_json::from_slice(json).map_err(|error| {
+            let version = serde_json::from_slice::<Json>(json)
+                .ok()
+                .and_then(|j| j["format-version"].as_u64());
+            match version {
+                Some(version @ 4..) => unsupported_version(version),
+                _ => Error::corrupt(location, format_args!("not Iceberg table metadata: {error}")),
+            }
+        })?;
+        Ok((Self::from_stored(location, stored)?, json.len() * 4))
+    }
+
+    fn from_stored(location: &str, stored: MetadataJson) -> Result<Self> {
+        if !(1..=3).contains(&stored.format_version) {
+            return Err(unsupported_version(stored.format_version.into()));
+        }
+        let property =
+            |name: &str| stored.properties.as_ref()?.get(name)?.as_str().map(str::to_owned);
+        let mut snapshots = stored.snapshots.unwrap_or_default();
+        if property("encryption.key-id").is_some() || snapshots.iter().any(|s| s.key_id.is_some()) {
+            return Err(Error::unsupported(
+                "the table is encrypted, which is not supported; follow an unencrypted copy",
+            ));
+        }
+        snapshots.sort_by_key(|snapshot| (snapshot.sequence_number, snapshot.timestamp_ms));
+        let snapshot_positions: HashMap<_, _> =
+            snapshots.iter().enumerate().map(|(at, snapshot)| (snapshot.snapshot_id, at)).collect();
+
+        let mut refs = stored.refs.unwrap_or_default();
+        let current_snapshot_id = stored.current_snapshot_id.filter(|id| *id != -1);
+        let current_snapshot_id =
+            current_snapshot_id.or(refs.get("main").map(|main| main.snapshot_id));
+        if let Some(snapshot_id) = current_snapshot_id {
+            if !snapshot_positions.contains_key(&snapshot_id) {
+                return Err(Error::corrupt(location, "it lacks its current snapshot"));
+            }
+            refs.insert("main".to_owned(), SnapshotRef { snapshot_id, kind: "branch".to_owned() });
+        }
+
+        let id_of = |schema: &Json| schema["schema-id"].as_i64().and_then(|id| id.try_into().ok());
+        let current_schema_id = stored.current_schema_id.or(stored.schema.as_ref().and_then(id_of));
+        let schemas = stored.schemas.unwrap_or_else(|| stored.schema.into_iter().collect());
+        let mut schemas: Vec<_> = schemas
+            .iter()
+            .map(|schema| (id_of(schema).unwrap_or(0), parse_schema(location, schema)))
+            .collect();
+        schemas.sort_by_key(|(id, _)| *id);
+
+        let only_spec =
+            || vec![SpecJson { spec_id: 0, fields: stored.partition_spec.unwrap_or_default() }];
+        let specs = stored.partition_specs.unwrap_or_else(only_spec);
+
+        let versions = stored.metadata_log.unwrap_or_default();
+        let from_the_start = versions.first().is_none_or(|first| {
+            matches!(first.metadata_file.rsplit('/').next().and_then(version_of), Some(0 | 1))
+        });
+        let second = versions.get(1).map(|second| second.timestamp_ms).or(stored.last_updated_ms);
+
+        Ok(Self {
+            format_version: stored.format_version,
+            uuid: stored.table_uuid,
+            location: stored.location,
+            last_sequence_number: stored.last_sequence_number.unwrap_or(0),
+            last_updated_ms: stored.last_updated_ms.unwrap_or(0),
+            current_schema_id: current_schema_id.unwrap_or(0),
+            schemas,
+            specs: specs
+                .into_iter()
+                .map(|spec| (spec.spec_id, partition_fields(spec.fields)))
+                .collect(),
+            name_mapping: property("schema.name-mapping.default"),
+            snapshots,
+            snapshot_positions,
+            current_snapshot_id,
+            refs,
+            snapshot_log: stored.snapshot_log.unwrap_or_default(),
+            first_change_ms: second.filter(|_| from_the_start),
+        })
+    }
+}
+
+fn unsupported_version(version: u64) -> Error {
+    Error::unsupported(format!("format version {version} is not supported; versions 1 to 3 are"))
+}
+
+fn partition_fields(stored: Vec<PartitionFieldJson>) -> Vec<PartitionField> {
+    // Format v1 may leave the ids out; they then count from 1000.
+    let field = |(field, implied_id): (PartitionFieldJson, i32)| PartitionField {
+        field_id: field.field_id.unwrap_or(implied_id),
+        source_id: field.source_id,
+        transform: field.transform.parse().unwrap_or(Transform::Unknown),
+    };
+    stored.into_iter().zip(1000..).map(field).collect()
+}

@@ -1,0 +1,22 @@
+//! What a table's metadata says: schemas, snapshots, and the manifests that list its files.
+
+mod avro;
+mod commits;
+mod content_file;
+mod file_names;
+mod layouts;
+mod loaded;
+mod manifest;
+mod manifest_list;
+mod metadata;
+mod schema;
+
+pub use content_file::{Content, ContentFile};
+pub(crate) use content_file::{DELETE_PATH_ID, Partition};
+pub(crate) use file_names::{SUFFIXES, version_of};
+pub(crate) use layouts::Layouts;
+pub use loaded::LoadedTable;
+pub(crate) use manifest::{Manifest, read_manifest};
+pub(crate) use manifest_list::{ManifestFile, ManifestList, read_manifest_list};
+pub(crate) use metadata::{PartitionField, TableMetadata};
+pub use metadata::{Snapshot, SnapshotRef};

@@ -1,0 +1,1 @@
+//! Every route to a table opens it alike.

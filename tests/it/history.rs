@@ -1,0 +1,1 @@
+//! Transactions, expiry and concurrent writers.

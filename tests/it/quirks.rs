@@ -1,0 +1,1 @@
+//! Tables with the oddities of real writers.
