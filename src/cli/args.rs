@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use datafusion_iceberg_changes::{ChangesOptions, Deletes, Dialect, Shape};
+use datafusion_iceberg_changes::{ChangesOptions, Compactions, Deletes, Dialect, Shape, Steps};
 
 use crate::failure::{Failure, Result};
 use crate::output::Format;
@@ -152,6 +152,12 @@ pub struct FeedArgs {
     /// The names of the change columns and labels
     #[arg(long, value_name = "iceberg|spark", default_value = "iceberg")]
     dialect: Dialect,
+    /// One step for each of the table's `commits`, or for each of their `snapshots`
+    #[arg(long, value_name = "commits|snapshots", default_value = "commits")]
+    steps: Steps,
+    /// Whether to `read` commits that are labelled as compactions, or `trust` the label
+    #[arg(long, value_name = "read|trust", default_value = "read")]
+    compactions: Compactions,
 }
 
 impl FeedArgs {
@@ -164,6 +170,8 @@ impl FeedArgs {
             .with_net(self.net)
             .with_deletes(self.deletes)
             .with_dialect(self.dialect)
+            .with_steps(self.steps)
+            .with_compactions(self.compactions)
             .with_shape(if self.events { Shape::Events } else { Shape::Rows });
         options.key = names(&self.key)?;
         options.columns = names(&self.columns)?;
