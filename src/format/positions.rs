@@ -11,7 +11,8 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::{FileReader, RowSet, Selection};
 use crate::model::Result;
-use crate::table::{Content, ContentFile, DELETE_PATH_ID};
+use crate::table::{Content, ContentFile};
+use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH as DELETE_PATH_ID;
 
 const DELETE_POSITION_ID: i32 = 2_147_483_545;
 const VECTOR_MAGIC: [u8; 4] = [0xD1, 0xD3, 0x39, 0x64];

@@ -5,11 +5,39 @@ use std::ops::Range;
 use iceberg::spec::PrimitiveType;
 use serde::{Deserialize, Serialize};
 
-use super::avro::{Cursor, Decoded};
+use super::statistics::{Statistic, Statistics};
 use crate::model::{ColumnBounds, Error, Result, Value};
 
-/// The field id of `file_path` in a position delete file.
-pub(crate) const DELETE_PATH_ID: i32 = 2_147_483_546;
+/// How a file is encoded.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FileFormat {
+    #[default]
+    Parquet,
+    Orc,
+    Avro,
+    Puffin,
+    Other(Box<str>),
+}
+
+impl FileFormat {
+    pub fn named(name: &str) -> Self {
+        let mut known = [Self::Parquet, Self::Orc, Self::Avro, Self::Puffin].into_iter();
+        known
+            .find(|format| format.name().eq_ignore_ascii_case(name))
+            .unwrap_or_else(|| Self::Other(name.into()))
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Parquet => "Parquet",
+            Self::Orc => "ORC",
+            Self::Avro => "Avro",
+            Self::Puffin => "Puffin",
+            Self::Other(name) => name,
+        }
+    }
+}
 
 /// What a file holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +59,24 @@ pub enum Content {
 pub(crate) struct Partition {
     pub spec_id: i32,
     pub values: Vec<Option<Value>>,
+    /// The positions of the fields that the manifest left out. Their `None` does not mean NULL.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unknown: Vec<usize>,
+}
+
+impl Partition {
+    /// Whether it has all its values. Only then does `==` tell whether two files share a partition.
+    pub fn is_known(&self) -> bool {
+        self.unknown.is_empty()
+    }
+
+    /// Whether the two agree wherever both are known.
+    pub fn may_equal(&self, other: &Self) -> bool {
+        let is_unknown = |at| self.unknown.contains(&at) || other.unknown.contains(&at);
+        let mut pairs = self.values.iter().zip(&other.values).enumerate();
+        self.spec_id == other.spec_id
+            && pairs.all(|(at, (ours, theirs))| ours == theirs || is_unknown(at))
+    }
 }
 
 /// A data or delete file of a table.
@@ -40,9 +86,9 @@ pub struct ContentFile {
     pub path: String,
     /// What it holds.
     pub content: Content,
-    /// Its recorded size in bytes.
+    /// Its recorded size in bytes, which may be wrong; 0 if there is none.
     pub size: u64,
-    /// Its rows, positions or keys.
+    /// Its recorded number of rows, positions or keys, which may be wrong; 0 if there is none.
     pub record_count: u64,
     /// Its data sequence number, which decides what deletes apply to what data.
     pub sequence_number: i64,
@@ -52,9 +98,11 @@ pub struct ContentFile {
     pub(crate) partition: Partition,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) first_row_id: Option<i64>,
-    /// Why it cannot be read, such as "encrypted".
+    pub(crate) format: FileFormat,
+    pub(crate) is_encrypted: bool,
+    /// The table's schema at the commit that added it, if that snapshot is retained.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) unreadable: Option<String>,
+    pub(crate) schema_id: Option<i32>,
     /// The snapshot that added it, while its manifest entry says so.
     #[serde(skip)]
     pub(crate) added_by: Option<i64>,
@@ -87,25 +135,27 @@ impl ContentFile {
     }
 
     pub(crate) fn check_readable(&self) -> Result<()> {
-        let Some(reason) = &self.unreadable else { return Ok(()) };
-        Err(Error::unsupported(format!(
-            "{} is {reason}, which is not supported; rewrite the table's files as plain Parquet",
+        if self.is_encrypted { Err(self.unsupported("encrypted")) } else { Ok(()) }
+    }
+
+    /// The error for a file that is `what`, such as "encrypted".
+    pub(crate) fn unsupported(&self, what: &str) -> Error {
+        Error::unsupported(format!(
+            "{} is {what}, which is not supported; rewrite the table's files as plain Parquet",
             self.path
-        )))
+        ))
     }
 
     /// Whether these position deletes may name `data`, given that the partitions agree.
+    ///
+    /// Bounds that span several paths rule nothing out. Some writers record the first and the last
+    /// path of an unsorted file, and Iceberg Java, which ignores such bounds, never notices.
     pub(crate) fn may_name(&self, data: &ContentFile) -> bool {
-        let (path, bound) =
-            (data.path.as_bytes(), |map| self.statistics.bound(map, DELETE_PATH_ID));
         data.sequence_number <= self.sequence_number
-            && (self.referenced_file.is_some()
-                || (bound(Statistics::LOWER).is_none_or(|lower| lower <= path)
-                    && bound(Statistics::UPPER).is_none_or(|upper| path <= upper)))
     }
 
     pub(crate) fn has_no_nan(&self, field_id: i32) -> bool {
-        self.statistics.count(Statistics::NANS, field_id) == Some(0)
+        self.statistics.count(Statistic::Nans, field_id) == Some(0)
     }
 
     /// What the manifest says of a top-level column.
@@ -113,16 +163,15 @@ impl ContentFile {
         // Bounds leave NaN out, though it compares above or below every number.
         let is_float = matches!(kind, PrimitiveType::Float | PrimitiveType::Double);
         let bounded = !is_float || self.has_no_nan(field_id);
-        let bound = |map| {
-            Value::from_bound(self.statistics.bound(map, field_id).filter(|_| bounded)?, kind)
+        let bound = |which| {
+            Value::from_bound(self.statistics.bound(which, field_id).filter(|_| bounded)?, kind)
         };
-        let nulls = self.statistics.count(Statistics::NULLS, field_id);
-        ColumnBounds::new(
-            bound(Statistics::LOWER),
-            bound(Statistics::UPPER),
-            nulls,
-            self.record_count,
-        )
+        // A wrong record count alone must not make a column seem all NULL.
+        let values = self.statistics.count(Statistic::Values, field_id);
+        let is_counted = self.record_count > 0 && values == Some(self.record_count);
+        let rows = if is_counted { self.record_count } else { u64::MAX };
+        let nulls = self.statistics.count(Statistic::Nulls, field_id);
+        ColumnBounds::new(bound(Statistic::Lower), bound(Statistic::Upper), nulls, rows)
     }
 
     pub(crate) fn memory_size(&self) -> usize {
@@ -135,56 +184,7 @@ impl ContentFile {
         size_of::<Self>()
             + ALLOCATIONS
             + text
-            + self.statistics.encoded.len()
+            + self.statistics.memory_size()
             + values.sum::<usize>()
-    }
-}
-
-/// Four maps from field id to a count or bound, left in Avro until a column is asked for.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Statistics {
-    encoded: Box<[u8]>,
-    ends: [usize; 4],
-}
-
-impl Statistics {
-    pub(super) const NULLS: usize = 0;
-    pub(super) const NANS: usize = 1;
-    pub(super) const LOWER: usize = 2;
-    pub(super) const UPPER: usize = 3;
-
-    pub(super) fn new(maps: [&[u8]; 4]) -> Self {
-        let mut end = 0;
-        let ends = maps.map(|map| {
-            end += map.len();
-            end
-        });
-        Self { encoded: maps.concat().into(), ends }
-    }
-
-    fn count(&self, map: usize, field_id: i32) -> Option<u64> {
-        self.find(map, field_id, Cursor::varint)?.try_into().ok()
-    }
-
-    pub(super) fn bound(&self, map: usize, field_id: i32) -> Option<&[u8]> {
-        self.find(map, field_id, Cursor::sized)
-    }
-
-    fn find<'a, T>(
-        &'a self,
-        map: usize,
-        field_id: i32,
-        read: fn(&mut Cursor<'a>) -> Decoded<T>,
-    ) -> Option<T> {
-        let start = map.checked_sub(1).map_or(0, |previous| self.ends[previous]);
-        let mut found = None;
-        let entries = Cursor::new(&self.encoded[start..self.ends[map]]).items(|cursor| {
-            let (key, value) = (cursor.varint()?, read(cursor)?);
-            if key == i64::from(field_id) {
-                found = Some(value);
-            }
-            Ok(())
-        });
-        entries.ok().and(found)
     }
 }

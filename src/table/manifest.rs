@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
 use iceberg::spec::Transform;
 
-use super::avro::{AvroType, Container, Cursor, Decoded};
-use super::content_file::Statistics;
+use super::avro::{AvroType, Container, Cursor, Decoded, Records, ids};
+use super::statistics::{Statistic, Statistics};
 use super::{
-    Content, ContentFile, DELETE_PATH_ID, ManifestFile, Partition, PartitionField, TableMetadata,
+    Content, ContentFile, FileFormat, ManifestFile, Partition, PartitionField, TableMetadata,
 };
 use crate::model::{Result, Value};
 use crate::storage::Files;
@@ -17,6 +18,10 @@ pub(crate) type Manifest = Vec<Arc<ContentFile>>;
 const EXISTING: u8 = 0;
 const ADDED: u8 = 1;
 const DELETED: u8 = 2;
+
+const DATA: u8 = 0;
+const POSITION_DELETES: u8 = 1;
+const EQUALITY_DELETES: u8 = 2;
 
 pub(crate) async fn read_manifest(
     files: &Files,
@@ -42,7 +47,7 @@ pub(crate) async fn read_manifest(
 }
 
 fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decoded<Manifest> {
-    let container = Container::open(bytes)?;
+    let container = Container::open(bytes, Records::ManifestEntries)?;
     let spec_id = manifest.spec_id.or(container.spec_id).unwrap_or(0);
     let spec = table
         .specs
@@ -54,10 +59,10 @@ fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decod
         let (mut status, mut snapshot_id, mut sequence_number, mut file) = (None, None, None, None);
         cursor.record(kind, |id, kind, cursor| {
             match id {
-                0 => status = cursor.integer(kind)?,
-                1 => snapshot_id = cursor.integer(kind)?,
-                2 => file = Some(content_file(kind, cursor, spec_id, spec)?),
-                3 => sequence_number = cursor.integer(kind)?,
+                ids::STATUS => status = cursor.integer(kind)?,
+                ids::SNAPSHOT_ID => snapshot_id = cursor.integer(kind)?,
+                ids::DATA_FILE => file = Some(content_file(kind, cursor, spec_id, spec)?),
+                ids::SEQUENCE_NUMBER => sequence_number = cursor.integer(kind)?,
                 _ => cursor.skip(kind)?,
             }
             Ok(())
@@ -72,6 +77,14 @@ fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decod
         if manifest.holds_deletes == (file.content == Content::Data) {
             return Err("it mixes up data files and delete files".into());
         }
+        if file.equality_ids().is_some() && !file.partition.is_known() {
+            return Err(
+                format!("it does not say which partition {} deletes from", file.path).into()
+            );
+        }
+        let commit =
+            snapshot_id.or(manifest.added_by).and_then(|id| table.snapshot_positions.get(&id));
+        file.schema_id = commit.and_then(|at| table.snapshots.get(*at)?.schema_id);
         file.sequence_number = sequence_number.unwrap_or(manifest.sequence_number);
         if file.first_row_id.is_none() {
             file.first_row_id = next_row_id;
@@ -95,71 +108,66 @@ fn content_file(
     spec: &[PartitionField],
 ) -> Decoded<ContentFile> {
     let mut file = ContentFile::default();
-    let (mut content, mut format, mut record_count, mut encrypted) = (0u8, "", None, false);
-    let (mut equality_ids, mut offset, mut length) = (Vec::new(), None::<u64>, None::<u64>);
-    let mut stored_partition = Vec::new();
-    let mut maps: [&[u8]; 4] = Default::default();
+    let (mut content, mut format) = (DATA, "");
+    let (mut equality_ids, mut offset, mut length) = (Vec::new(), None, None);
+    let (mut stored_partition, mut maps) = (Vec::new(), Vec::new());
     cursor.record(kind, |id, kind, cursor| {
         match id {
-            100 => file.path = cursor.text(kind)?.unwrap_or_default().to_owned(),
-            101 => format = cursor.text(kind)?.unwrap_or_default(),
-            102 => cursor.record(kind, |id, kind, cursor| {
+            ids::FILE_PATH => file.path = cursor.text(kind)?.unwrap_or_default().to_owned(),
+            ids::FILE_FORMAT => format = cursor.text(kind)?.unwrap_or_default(),
+            ids::PARTITION => cursor.record(kind, |id, kind, cursor| {
                 stored_partition.push((id, cursor.value(kind)?));
                 Ok(())
             })?,
-            103 => record_count = cursor.integer::<i64>(kind)?,
-            104 => file.size = cursor.integer(kind)?.unwrap_or(0),
-            110 => maps[Statistics::NULLS] = encoded_map(kind, cursor, false)?,
-            137 => maps[Statistics::NANS] = encoded_map(kind, cursor, false)?,
-            125 => maps[Statistics::LOWER] = encoded_map(kind, cursor, true)?,
-            128 => maps[Statistics::UPPER] = encoded_map(kind, cursor, true)?,
-            131 => encrypted = cursor.bytes(kind)?.is_some_and(|key| !key.is_empty()),
-            134 => content = cursor.integer(kind)?.unwrap_or(0),
-            135 => {
+            ids::RECORD_COUNT => file.record_count = cursor.quantity(kind)?.unwrap_or(0),
+            ids::FILE_SIZE => file.size = cursor.quantity(kind)?.unwrap_or(0),
+            ids::VALUE_COUNTS => maps.push((Statistic::Values, encoded_map(kind, cursor, false)?)),
+            ids::NULL_COUNTS => maps.push((Statistic::Nulls, encoded_map(kind, cursor, false)?)),
+            ids::LOWER_BOUNDS => maps.push((Statistic::Lower, encoded_map(kind, cursor, true)?)),
+            ids::UPPER_BOUNDS => maps.push((Statistic::Upper, encoded_map(kind, cursor, true)?)),
+            ids::NAN_COUNTS => maps.push((Statistic::Nans, encoded_map(kind, cursor, false)?)),
+            ids::KEY_METADATA => {
+                file.is_encrypted = cursor.bytes(kind)?.is_some_and(|key| !key.is_empty())
+            }
+            ids::FILE_CONTENT => content = cursor.integer(kind)?.unwrap_or(DATA),
+            ids::EQUALITY_IDS => {
                 equality_ids =
                     cursor.list(kind, |kind, cursor| Ok(cursor.integer(kind)?.unwrap_or(-1)))?
             }
-            142 => file.first_row_id = cursor.integer(kind)?,
-            143 => file.referenced_file = cursor.text(kind)?.map(str::to_owned),
-            144 => offset = cursor.integer(kind)?,
-            145 => length = cursor.integer(kind)?,
+            ids::FILE_FIRST_ROW_ID => file.first_row_id = cursor.integer(kind)?,
+            ids::REFERENCED_DATA_FILE => {
+                file.referenced_file = cursor.text(kind)?.map(str::to_owned)
+            }
+            ids::CONTENT_OFFSET => offset = cursor.quantity(kind)?,
+            ids::CONTENT_SIZE => length = cursor.quantity(kind)?,
             _ => cursor.skip(kind)?,
         }
         Ok(())
     })?;
-    file.record_count = record_count
-        .and_then(|count| count.try_into().ok())
-        .filter(|_| !file.path.is_empty())
-        .ok_or("an entry lacks its file's path or record count")?;
-    file.statistics = Statistics::new(maps);
-    file.partition = partition(stored_partition, spec_id, spec)?;
+    if file.path.is_empty() {
+        return Err("an entry lacks its file's path".into());
+    }
+    file.format = FileFormat::named(format);
+    file.statistics = Statistics::new(&maps);
+    file.partition = partition(stored_partition, spec_id, spec);
     file.referenced_file.take_if(|path| path.is_empty());
     equality_ids.sort_unstable();
     equality_ids.dedup();
 
-    let is_puffin = format.eq_ignore_ascii_case("puffin");
-    file.content = match (content, offset.zip(length)) {
-        (0, _) => Content::Data,
-        (1, _) if !is_puffin => Content::PositionDeletes,
-        (1, Some((offset, length))) if file.referenced_file.is_some() => {
-            Content::DeletionVector(offset..offset + length)
+    file.content = match (content, offset) {
+        (DATA, _) => Content::Data,
+        (POSITION_DELETES, _) if file.format != FileFormat::Puffin => Content::PositionDeletes,
+        (POSITION_DELETES, Some(offset)) if file.referenced_file.is_some() => {
+            Content::DeletionVector(offset..offset + length.unwrap_or(0))
         }
-        (2, _) if !equality_ids.is_empty() => Content::EqualityDeletes(equality_ids),
+        (EQUALITY_DELETES, _) if !equality_ids.is_empty() => Content::EqualityDeletes(equality_ids),
         _ => return Err(format!("the entry of the delete file {} is incomplete", file.path).into()),
     };
     if file.content == Content::PositionDeletes && file.referenced_file.is_none() {
-        let bound = |map| file.statistics.bound(map, DELETE_PATH_ID);
-        let only =
-            bound(Statistics::LOWER).filter(|lower| Some(*lower) == bound(Statistics::UPPER));
+        let bound = |which| file.statistics.bound(which, RESERVED_FIELD_ID_DELETE_FILE_PATH);
+        let only = bound(Statistic::Lower).filter(|lower| Some(*lower) == bound(Statistic::Upper));
         file.referenced_file = only.and_then(|path| str::from_utf8(path).ok()).map(str::to_owned);
     }
-    file.unreadable = match &file.content {
-        _ if encrypted => Some("encrypted".to_owned()),
-        Content::DeletionVector(_) => None,
-        _ if !format.eq_ignore_ascii_case("parquet") => Some(format!("in the {format} format")),
-        _ if file.record_count > u32::MAX.into() => Some(format!("over {} rows long", u32::MAX)),
-        _ => None,
-    };
     Ok(file)
 }
 
@@ -189,10 +197,11 @@ fn partition(
     mut stored: Vec<(i32, Option<Value>)>,
     spec_id: i32,
     spec: &[PartitionField],
-) -> Decoded<Partition> {
+) -> Partition {
     // Format v1 did not keep the ids stable, only the order.
     let by_position = stored.len() == spec.len()
         && !spec.iter().all(|field| stored.iter().any(|(id, _)| *id == field.field_id));
+    let mut unknown = Vec::new();
     let values = spec.iter().enumerate().map(|(position, field)| {
         let at = if by_position {
             Some(position)
@@ -200,10 +209,14 @@ fn partition(
             stored.iter().position(|(id, _)| *id == field.field_id)
         };
         match at {
-            Some(at) => Ok(stored[at].1.take()),
-            None if field.transform == Transform::Void => Ok(None),
-            None => Err(format!("an entry lacks the partition field {}", field.field_id).into()),
+            Some(at) => stored[at].1.take(),
+            None if field.transform == Transform::Void => None,
+            None => {
+                unknown.push(position);
+                None
+            }
         }
     });
-    Ok(Partition { spec_id, values: values.collect::<Decoded<_>>()? })
+    let values = values.collect();
+    Partition { spec_id, values, unknown }
 }

@@ -1,10 +1,14 @@
 //! Reads the list of a snapshot's manifests.
+//!
+//! A list cut between two blocks is valid Avro, and nothing records its length. Only the totals
+//! in the snapshot's summary show the loss, and writers get those wrong too. So a list that falls
+//! short of them is read only if other evidence shows that it is whole.
 
 use std::sync::Arc;
 
-use super::Snapshot;
-use super::avro::{AvroType, Container, Cursor, Decoded};
-use crate::model::{Result, Value};
+use super::avro::{AvroType, BlockSize, Container, Cursor, Decoded, Records, ids};
+use super::{LoadedTable, Snapshot};
+use crate::model::{Error, Result, Value};
 use crate::storage::Files;
 
 pub(crate) type ManifestList = Arc<Vec<Arc<ManifestFile>>>;
@@ -52,7 +56,22 @@ impl ManifestFile {
     }
 }
 
+impl LoadedTable {
+    /// The manifests of one of this table's snapshots.
+    pub(crate) async fn manifest_list(&self, snapshot: &Snapshot) -> Result<ManifestList> {
+        read(&self.files, Some(self), snapshot).await
+    }
+}
+
 pub(crate) async fn read_manifest_list(files: &Files, snapshot: &Snapshot) -> Result<ManifestList> {
+    read(files, None, snapshot).await
+}
+
+async fn read(
+    files: &Files,
+    table: Option<&LoadedTable>,
+    snapshot: &Snapshot,
+) -> Result<ManifestList> {
     let Some(location) = &snapshot.manifest_list else {
         let problem = || {
             files.corrupt(&format!("snapshot {}", snapshot.snapshot_id), "it names no manifests")
@@ -63,58 +82,128 @@ pub(crate) async fn read_manifest_list(files: &Files, snapshot: &Snapshot) -> Re
         return Ok(Arc::new(paths.iter().map(named).collect()));
     };
     let load = async {
-        let bytes = files.read(location).await?;
-        let manifests =
-            decode(&bytes, snapshot).map_err(|problem| files.corrupt(location, problem))?;
-        let size = manifests.iter().map(|manifest| manifest.memory_size()).sum();
-        Ok((manifests, size))
+        let list = StoredList::read(files, location).await?;
+        let total = sum_of(snapshot, &["total-data-files", "total-delete-files"]);
+        if let Some(listed) = list.live_files()
+            && listed < total
+            && !match table {
+                Some(table) => list.is_whole(table, snapshot).await?,
+                None => list.ends_in_a_short_block(),
+            }
+        {
+            return Err(files
+                .corrupt(location, format!("it lists {listed} of its snapshot's {total} files")));
+        }
+        let size = list.manifests.iter().map(|manifest| manifest.memory_size()).sum();
+        Ok((list.manifests, size))
     };
     let key = files.cache_key(location, "");
     files.caches.manifest_lists.get_or_load(key, &files.metrics.manifest_cache_hits, load).await
 }
 
-fn decode(bytes: &[u8], snapshot: &Snapshot) -> Decoded<Vec<Arc<ManifestFile>>> {
-    let mut manifests = Vec::new();
-    let last_block = Container::open(bytes)?.for_each(|kind, cursor| {
-        manifests.push(Arc::new(manifest_file(kind, cursor)?));
-        Ok(())
-    })?;
-    // A file cut between two blocks is valid Avro, and nothing records a list's length. Such a
-    // cut follows the header or a full block. Summaries can be wrong, so only then do they count.
-    const FULL_BLOCK: usize = 16_000;
-    let total =
-        |key| snapshot.summary(key).and_then(|total| total.parse::<u64>().ok()).unwrap_or(0);
-    let expected = total("total-data-files").saturating_add(total("total-delete-files"));
-    let listed =
-        manifests.iter().try_fold(0u64, |sum, manifest| sum.checked_add(manifest.live_files?));
-    if let Some(listed) = listed
-        && listed < expected
-        && (manifests.is_empty() || last_block >= FULL_BLOCK)
-    {
-        return Err(format!("it lists {listed} of its snapshot's {expected} files").into());
+/// A list as its file holds it, which may be cut short.
+struct StoredList {
+    manifests: Vec<Arc<ManifestFile>>,
+    blocks: Vec<BlockSize>,
+}
+
+impl StoredList {
+    async fn read(files: &Files, location: &str) -> Result<Self> {
+        let bytes = files.read(location).await?;
+        Self::decode(&bytes).map_err(|problem| files.corrupt(location, problem))
     }
-    Ok(manifests)
+
+    fn decode(bytes: &[u8]) -> Decoded<Self> {
+        let mut manifests = Vec::new();
+        let blocks = Container::open(bytes, Records::ManifestFiles)?.for_each(|kind, cursor| {
+            manifests.push(Arc::new(manifest_file(kind, cursor)?));
+            Ok(())
+        })?;
+        Ok(Self { manifests, blocks })
+    }
+
+    fn live_files(&self) -> Option<i128> {
+        self.manifests.iter().map(|manifest| manifest.live_files.map(i128::from)).sum()
+    }
+
+    /// Whether the commit that leads to this list, or one that leads on from it, adds up.
+    async fn is_whole(&self, table: &LoadedTable, snapshot: &Snapshot) -> Result<bool> {
+        let is_first =
+            snapshot.parent_snapshot_id.is_none_or(|id| id == -1) && snapshot.sequence_number <= 1;
+        let before = match snapshot.parent_snapshot_id.and_then(|id| table.snapshot(id)) {
+            Some(parent) => live_files_of(&table.files, parent).await?,
+            None => is_first.then_some(0),
+        };
+        if before.is_some_and(|before| self.live_files() == Some(before + growth(snapshot))) {
+            return Ok(true);
+        }
+        let is_child = |other: &&Snapshot| other.parent_snapshot_id == Some(snapshot.snapshot_id);
+        if let Some(child) = table.snapshots().iter().find(is_child)
+            && let Some(after) = live_files_of(&table.files, child).await?
+        {
+            return Ok(self.live_files() == Some(after - growth(child)));
+        }
+        Ok(before.is_none() && self.ends_in_a_short_block())
+    }
+
+    /// A cut follows the header or a full block. Writers fill theirs to 16,000 bytes or
+    /// 100 records at least, unless the file's other blocks show otherwise.
+    fn ends_in_a_short_block(&self) -> bool {
+        match &self.blocks[..] {
+            [] => false,
+            [only] => only.bytes < 16_000 && only.records < 100,
+            [earlier @ .., last] => earlier
+                .iter()
+                .all(|full| last.records < full.records && last.bytes < full.bytes / 10 * 9),
+        }
+    }
+}
+
+/// The files that a snapshot's list counts, unless that list is lost.
+async fn live_files_of(files: &Files, snapshot: &Snapshot) -> Result<Option<i128>> {
+    let Some(location) = &snapshot.manifest_list else { return Ok(None) };
+    match StoredList::read(files, location).await {
+        Ok(list) => Ok(list.live_files()),
+        Err(Error::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// How many more files than its parent a snapshot has, by its own counts.
+fn growth(snapshot: &Snapshot) -> i128 {
+    sum_of(snapshot, &["added-data-files", "added-delete-files"])
+        - sum_of(snapshot, &["deleted-data-files", "removed-delete-files"])
+}
+
+/// Writers leave a count of 0 out of the summary.
+fn sum_of(snapshot: &Snapshot, keys: &[&str]) -> i128 {
+    let counts = keys.iter().filter_map(|key| snapshot.summary(key)?.parse::<u64>().ok());
+    counts.map(i128::from).sum()
 }
 
 fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> {
     let mut manifest = ManifestFile::default();
-    let (mut added, mut existing) = (None::<u32>, None::<u32>);
+    let (mut added, mut existing) = (None, None);
     cursor.record(kind, |id, kind, cursor| {
         match id {
-            500 => manifest.path = cursor.text(kind)?.unwrap_or_default().to_owned(),
-            501 => manifest.length = cursor.integer(kind)?,
-            502 => manifest.spec_id = cursor.integer(kind)?,
-            503 => manifest.added_by = cursor.integer(kind)?,
-            504 => added = cursor.integer(kind)?,
-            505 => existing = cursor.integer(kind)?,
-            507 => manifest.partitions = cursor.list(kind, partition_summary)?,
-            515 => manifest.sequence_number = cursor.integer(kind)?.unwrap_or(0),
-            516 => manifest.min_sequence_number = cursor.integer(kind)?.unwrap_or(0),
-            517 => match cursor.integer(kind)?.unwrap_or(0) {
+            ids::MANIFEST_PATH => manifest.path = cursor.text(kind)?.unwrap_or_default().to_owned(),
+            ids::MANIFEST_LENGTH => manifest.length = cursor.quantity(kind)?,
+            ids::SPEC_ID => manifest.spec_id = cursor.integer(kind)?,
+            ids::ADDED_SNAPSHOT_ID => manifest.added_by = cursor.integer(kind)?,
+            ids::ADDED_FILES => added = cursor.quantity(kind)?,
+            ids::EXISTING_FILES => existing = cursor.quantity(kind)?,
+            ids::PARTITIONS => manifest.partitions = cursor.list(kind, partition_summary)?,
+            ids::MANIFEST_SEQUENCE_NUMBER => {
+                manifest.sequence_number = cursor.integer(kind)?.unwrap_or(0)
+            }
+            ids::MIN_SEQUENCE_NUMBER => {
+                manifest.min_sequence_number = cursor.integer(kind)?.unwrap_or(0)
+            }
+            ids::MANIFEST_CONTENT => match cursor.integer(kind)?.unwrap_or(0) {
                 content @ (0 | 1) => manifest.holds_deletes = content == 1,
                 _ => return Err("a manifest has an unknown kind of content".into()),
             },
-            520 => manifest.first_row_id = cursor.integer(kind)?,
+            ids::MANIFEST_FIRST_ROW_ID => manifest.first_row_id = cursor.integer(kind)?,
             _ => cursor.skip(kind)?,
         }
         Ok(())
@@ -122,8 +211,7 @@ fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> 
     if manifest.path.is_empty() || manifest.spec_id.is_none() {
         return Err("an entry lacks its manifest's path or partition spec".into());
     }
-    manifest.live_files =
-        added.zip(existing).map(|(added, existing)| u64::from(added) + u64::from(existing));
+    manifest.live_files = added.zip(existing).map(|(added, existing)| added + existing);
     Ok(manifest)
 }
 
@@ -131,9 +219,11 @@ fn partition_summary(kind: &AvroType, cursor: &mut Cursor) -> Decoded<PartitionS
     let mut summary = PartitionSummary { contains_null: true, ..Default::default() };
     cursor.record(kind, |id, kind, cursor| {
         match id {
-            509 => summary.contains_null = cursor.value(kind)? != Some(Value::Int(0)),
-            510 => summary.lower = cursor.bytes(kind)?.map(Into::into),
-            511 => summary.upper = cursor.bytes(kind)?.map(Into::into),
+            ids::CONTAINS_NULL => {
+                summary.contains_null = cursor.value(kind)? != Some(Value::Int(0))
+            }
+            ids::LOWER_BOUND => summary.lower = cursor.bytes(kind)?.map(Into::into),
+            ids::UPPER_BOUND => summary.upper = cursor.bytes(kind)?.map(Into::into),
             _ => cursor.skip(kind)?,
         }
         Ok(())

@@ -10,9 +10,10 @@ mod manifest;
 mod manifest_list;
 mod metadata;
 mod schema;
+mod statistics;
 
 pub use content_file::{Content, ContentFile};
-pub(crate) use content_file::{DELETE_PATH_ID, Partition};
+pub(crate) use content_file::{FileFormat, Partition};
 pub(crate) use file_names::{SUFFIXES, version_of};
 pub(crate) use layouts::Layouts;
 pub use loaded::LoadedTable;

@@ -127,6 +127,9 @@ impl FileReader {
     ) -> impl Stream<Item = Result<RecordBatch>> {
         try_stream! {
             file.check_readable()?;
+            if file.format != crate::table::FileFormat::Parquet {
+                Err(file.unsupported(&format!("in the {} format", file.format.name())))?;
+            }
             let rows = rows.within(file.record_count.try_into().unwrap_or(u32::MAX));
             let batch = |columns, rows| batch_of(&selection.schema, columns, rows);
             if selection.fields.is_empty() || rows.is_empty() {

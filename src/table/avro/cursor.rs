@@ -1,7 +1,7 @@
 //! Reads Avro's binary encoding, led by the writer's schema.
 
-use super::schema::Meaning;
-use super::{AvroType, Decoded};
+use super::problem::Decoded;
+use super::schema::{AvroType, Meaning};
 use crate::model::Value;
 
 const ENDS_EARLY: &str = "it ends in the middle of a value";
@@ -99,6 +99,13 @@ impl<'a> Cursor<'a> {
             }
             _ => Err(WRONG_TYPE.into()),
         }
+    }
+
+    /// A count or size that a writer recorded. `None` if no file could have it, as with -1.
+    pub fn quantity(&mut self, kind: &AvroType) -> Decoded<Option<u64>> {
+        const BEYOND_ANY_FILE: u64 = 1 << 44;
+        let recorded = self.integer::<i64>(kind)?.and_then(|number| number.try_into().ok());
+        Ok(recorded.filter(|number| *number < BEYOND_ANY_FILE))
     }
 
     pub fn bytes(&mut self, kind: &AvroType) -> Decoded<Option<&'a [u8]>> {

@@ -5,6 +5,8 @@
 //! Every length and count is checked against the bytes at hand before it is used.
 
 mod cursor;
+pub(super) mod ids;
+mod problem;
 mod schema;
 
 use std::borrow::Cow;
@@ -12,16 +14,21 @@ use std::io::Read;
 use std::sync::Arc;
 
 pub(super) use cursor::Cursor;
+pub(super) use ids::Records;
+pub(super) use problem::Decoded;
+use problem::Problem;
 pub(super) use schema::AvroType;
-
-/// Why bytes are not the Avro that they should be.
-pub(super) type Problem = Cow<'static, str>;
-pub(super) type Decoded<T> = Result<T, Problem>;
 
 const MAX_BLOCK_BYTES: usize = 256 << 20;
 const MAX_FILE_BYTES: usize = 1 << 30;
 const MAX_RECORDS: usize = 2_000_000;
 const SYNC_BYTES: usize = 16;
+
+/// What a block holds once unpacked.
+pub(super) struct BlockSize {
+    pub records: usize,
+    pub bytes: usize,
+}
 
 /// An object container file with its header read.
 pub(super) struct Container<'a> {
@@ -34,7 +41,7 @@ pub(super) struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    pub fn open(file: &'a [u8]) -> Decoded<Self> {
+    pub fn open(file: &'a [u8], records: Records) -> Decoded<Self> {
         let mut cursor =
             Cursor::new(file.strip_prefix(b"Obj\x01").ok_or("it is not an Avro file")?);
         let (mut schema, mut codec, mut spec_id) = (None, &b"null"[..], None);
@@ -42,21 +49,23 @@ impl<'a> Container<'a> {
             match (cursor.sized()?, cursor.sized()?) {
                 (b"avro.schema", json) => schema = Some(json),
                 (b"avro.codec", name) => codec = name,
-                (b"partition-spec-id", id) => spec_id = serde_json::from_slice(id).ok(),
+                (b"partition-spec-id" | b"partition_spec_id", id) => {
+                    spec_id = serde_json::from_slice(id).ok()
+                }
                 _ => {}
             }
             Ok(())
         })?;
-        let schema = AvroType::parse(schema.ok_or("its header has no schema")?)?;
+        let schema = AvroType::parse(schema.ok_or("its header has no schema")?, records)?;
         Ok(Self { spec_id, schema, codec, sync: cursor.take(SYNC_BYTES)?, blocks: cursor })
     }
 
-    /// Calls `record` at the start of each record. Returns the last block's unpacked size.
+    /// Calls `record` at the start of each record. Returns the size of each block.
     pub fn for_each(
         mut self,
         mut record: impl FnMut(&AvroType, &mut Cursor) -> Decoded<()>,
-    ) -> Decoded<usize> {
-        let (mut records, mut bytes, mut last_block) = (0, 0, 0);
+    ) -> Decoded<Vec<BlockSize>> {
+        let (mut records, mut bytes, mut sizes) = (0, 0, Vec::new());
         while !self.blocks.rest().is_empty() {
             let count =
                 usize::try_from(self.blocks.varint()?).map_err(|_| "a count is negative")?;
@@ -69,7 +78,7 @@ impl<'a> Container<'a> {
                 return Err(format!("it has over {MAX_RECORDS} records, the limit").into());
             }
             let block = unpack(self.codec, packed)?;
-            last_block = block.len();
+            sizes.extend((count > 0).then_some(BlockSize { records: count, bytes: block.len() }));
             bytes += block.len();
             if bytes > MAX_FILE_BYTES {
                 return Err("it unpacks to over 1 GiB, the limit".into());
@@ -80,7 +89,7 @@ impl<'a> Container<'a> {
                 return Err("a block holds more than its records".into());
             }
         }
-        Ok(last_block)
+        Ok(sizes)
     }
 }
 
@@ -99,6 +108,7 @@ fn unpack<'a>(codec: &[u8], packed: &'a [u8]) -> Decoded<Cow<'a, [u8]>> {
     match codec {
         b"null" => Ok(packed.into()),
         b"deflate" => drain(&mut flate2::bufread::DeflateDecoder::new(packed)),
+        b"bzip2" => drain(&mut bzip2::bufread::MultiBzDecoder::new(packed)),
         b"zstandard" => {
             drain(&mut zstd::Decoder::with_buffer(packed).map_err(|error| failed(&error))?)
         }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::Value as Json;
 
-use super::Decoded;
+use super::ids::{self, Records};
+use super::problem::Decoded;
 
 const MAX_DEPTH: usize = 32;
 const MAX_TYPES: usize = 4096;
@@ -25,7 +26,7 @@ pub(in crate::table) enum AvroType {
         size: Option<usize>,
         meaning: Meaning,
     },
-    /// Each field with its Iceberg id, or -1.
+    /// Each field with its Iceberg id, or [`ids::UNKNOWN`].
     Record(Vec<(i32, AvroType)>),
     Array(Box<AvroType>),
     Map(Box<AvroType>),
@@ -39,29 +40,39 @@ pub(in crate::table) enum Meaning {
     Uuid,
 }
 
+struct Parsed {
+    json: Vec<u8>,
+    records: Records,
+    kind: Arc<AvroType>,
+}
+
 impl AvroType {
-    pub fn parse(json: &[u8]) -> Decoded<Arc<AvroType>> {
+    pub fn parse(json: &[u8], records: Records) -> Decoded<Arc<AvroType>> {
         /// A table's files share a few schemas, and parsing one takes longer than a small manifest.
-        static RECENT: Mutex<Vec<(Vec<u8>, Arc<AvroType>)>> = Mutex::new(Vec::new());
+        static RECENT: Mutex<Vec<Parsed>> = Mutex::new(Vec::new());
         const MOST_RECENT: usize = 8;
         const LONGEST_KEPT: usize = 64 << 10;
 
-        if let Some((_, kind)) = RECENT.lock().iter().find(|(other, _)| other == json) {
-            return Ok(kind.clone());
+        let is_same = |parsed: &&Parsed| parsed.records == records && parsed.json == json;
+        if let Some(parsed) = RECENT.lock().iter().find(is_same) {
+            return Ok(parsed.kind.clone());
         }
         let parsed = serde_json::from_slice(json).map_err(|_| MALFORMED)?;
-        let kind = Arc::new(Parser::default().kind(&parsed, 0)?);
+        let mut parser = Parser { records, parent: None, named: HashMap::new(), types: 0 };
+        let kind = Arc::new(parser.kind(&parsed, 0)?);
         if json.len() <= LONGEST_KEPT {
             let mut recent = RECENT.lock();
-            recent.insert(0, (json.to_vec(), kind.clone()));
+            recent.insert(0, Parsed { json: json.to_vec(), records, kind: kind.clone() });
             recent.truncate(MOST_RECENT);
         }
         Ok(kind)
     }
 }
 
-#[derive(Default)]
 struct Parser<'a> {
+    records: Records,
+    /// The id of the field whose type is being parsed.
+    parent: Option<i32>,
     /// Finished definitions only, so no type can contain itself.
     named: HashMap<&'a str, &'a Json>,
     types: usize,
@@ -104,7 +115,12 @@ impl<'a> Parser<'a> {
             "record" => {
                 let fields = json["fields"].as_array().ok_or(MALFORMED)?.iter().map(|field| {
                     let id = field["field-id"].as_i64().and_then(|id| id.try_into().ok());
-                    Ok((id.unwrap_or(-1), self.kind(&field["type"], depth + 1)?))
+                    let name = field["name"].as_str().unwrap_or_default();
+                    let id = id.unwrap_or_else(|| ids::by_name(self.records, self.parent, name));
+                    let outer = self.parent.replace(id);
+                    let kind = self.kind(&field["type"], depth + 1)?;
+                    self.parent = outer;
+                    Ok((id, kind))
                 });
                 AvroType::Record(fields.collect::<Decoded<_>>()?)
             }
