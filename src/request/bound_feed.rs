@@ -6,12 +6,13 @@ use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
 use datafusion::logical_expr::Expr;
 use foldhash::quality::FixedState;
-use iceberg::spec::{NestedFieldRef, SchemaRef as IcebergSchema};
+use iceberg::spec::{NestedFieldRef, Schema, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
 use super::expressions::{field_path, fields_read, parse_filter, prepare};
 use super::filters::{Conjunct, Filters};
 use super::query::Query;
+use super::replaced::replaced_fields;
 use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
@@ -177,6 +178,15 @@ impl BoundFeed {
             }
         }
         window.check_schema(&self.table_schema, &read, &self.named_fields()?)
+    }
+
+    /// The first name in its output or options that stood for another field in the schema `then`.
+    pub fn first_replaced_since(&self, then: &Schema) -> Result<Option<String>> {
+        let named = self.named_fields()?;
+        let is_output = |id: i32| self.output.columns.iter().any(|column| column.id == id);
+        let mut replaced = replaced_fields(then, &self.table_schema).into_iter();
+        let found = replaced.find(|field| is_output(field.column_id) || named.contains(&field.id));
+        Ok(found.map(|field| field.name))
     }
 
     /// The ids of the fields that the options name.

@@ -4,8 +4,10 @@ mod bound_feed;
 mod bounds;
 mod expressions;
 mod filters;
+mod history;
 mod pushdown;
 mod query;
+mod replaced;
 mod window;
 
 pub(crate) use bound_feed::BoundFeed;

@@ -1,13 +1,11 @@
 //! Resolves a pair of bounds into the commits between them.
 
-use std::collections::HashSet;
-
 use iceberg::spec::{NestedFieldRef, Schema};
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::bounds::{Unresolved, is_moving, resolve};
-use crate::model::{Bound, ChangesOptions, Compactions, Error, Result, promotes};
+use super::replaced::replaced_fields;
+use crate::model::{Bound, ChangesOptions, Compactions, Error, Result, Steps, promotes};
 use crate::table::{LoadedTable, Snapshot};
 
 /// The values that a step's rows are labelled with.
@@ -28,6 +26,54 @@ pub(crate) struct Bounds {
     pub may_rewind: bool,
 }
 
+impl Bounds {
+    async fn resolve_from(&self, table: &LoadedTable, steps: Steps) -> Result<Option<i64>> {
+        let from = &self.from;
+        resolve(table, from, steps).await.map_err(|unresolved| match unresolved {
+            Unresolved::Expired(problem) => {
+                Error::needs_full_reload(format_args!("`from` ({from}) {problem}"))
+            }
+            Unresolved::Invalid(problem) => Error::invalid(format!("`from` ({from}) {problem}")),
+            Unresolved::Failed(error) => error,
+        })
+    }
+
+    async fn resolve_to(&self, table: &LoadedTable, steps: Steps) -> Result<Option<i64>> {
+        let to = &self.to;
+        if *to == Bound::Open {
+            return Ok(table.metadata.current_snapshot_id);
+        }
+        match resolve(table, to, steps).await {
+            Ok(Some(id)) if table.snapshot(id).is_none() => Err(Error::invalid(format!(
+                "`to` ({}) is unknown or has expired; snapshots() lists the valid ids",
+                describe(to, Some(id))
+            ))),
+            Ok(id) => Ok(id),
+            Err(Unresolved::Expired(problem) | Unresolved::Invalid(problem)) => {
+                Err(Error::invalid(format!("`to` ({to}) {problem}")))
+            }
+            Err(Unresolved::Failed(error)) => Err(error),
+        }
+    }
+
+    /// Checks that a step may lead back from `from` to `to`, which is behind it.
+    fn check_rewind(&self, table: &LoadedTable, from: Option<i64>, to: Option<i64>) -> Result<()> {
+        if to.is_none() && is_moving(table, &self.to) {
+            return Err(Error::needs_full_reload("the table has no current snapshot any more"));
+        }
+        let mut main = table.lineage(table.metadata.current_snapshot_id);
+        let is_on_main = main.any(|snapshot| Some(snapshot.snapshot_id) == from);
+        if (is_on_main && !self.may_rewind) || to.is_none() {
+            return Err(Error::invalid(format!(
+                "the bounds are reversed: `from` ({}) is newer than `to` ({}); swap them",
+                describe(&self.from, from),
+                describe(&self.to, to)
+            )));
+        }
+        Ok(())
+    }
+}
+
 /// The steps from one snapshot to another.
 pub(crate) struct Window<'a> {
     pub table: &'a LoadedTable,
@@ -37,8 +83,10 @@ pub(crate) struct Window<'a> {
     /// The head of each step, oldest first. Each is the base of the next.
     pub heads: Vec<&'a Snapshot>,
     /// If `from` has expired, the snapshot that followed it, from which it can be worked out: an
-    /// append, or a trusted compaction.
+    /// append, or a trusted compaction. In a transaction it is not the first step's head.
     pub after_expired_from: Option<&'a Snapshot>,
+    /// Whether `from` is a snapshot other than the one that the first step's commit followed.
+    starts_with_bridge: bool,
     pub net: bool,
     pub compactions: Compactions,
     pub schema_id: i32,
@@ -50,79 +98,60 @@ impl<'a> Window<'a> {
         bounds: &Bounds,
         options: &ChangesOptions,
     ) -> Result<Self> {
-        let ChangesOptions { net, compactions, .. } = *options;
-        let Bounds { from: from_bound, to: to_bound, may_rewind } = bounds;
-        let to = match (to_bound, resolve(table, to_bound)) {
-            (Bound::Open, _) => table.metadata.current_snapshot_id,
-            (_, Ok(Some(id))) if table.snapshot(id).is_none() => {
-                return Err(Error::invalid(format!(
-                    "`to` ({}) is unknown or has expired; snapshots() lists the valid ids",
-                    describe(to_bound, Some(id))
-                )));
-            }
-            (_, Ok(id)) => id,
-            (_, Err(Unresolved::Unknown(problem) | Unresolved::Invalid(problem))) => {
-                return Err(Error::invalid(format!("`to` ({to_bound}) {problem}")));
-            }
-        };
-        let from = resolve(table, from_bound).map_err(|unresolved| match unresolved {
-            Unresolved::Unknown(problem) => {
-                Error::needs_full_reload(format_args!("`from` ({from_bound}) {problem}"))
-            }
-            Unresolved::Invalid(problem) => {
-                Error::invalid(format!("`from` ({from_bound}) {problem}"))
-            }
-        })?;
+        let ChangesOptions { net, compactions, steps, .. } = *options;
+        let to = bounds.resolve_to(table, steps).await?;
+        let from = bounds.resolve_from(table, steps).await?;
+        let head = to.and_then(|id| table.snapshot(id));
 
-        let seen: HashSet<i64> = table.lineage(from).map(|snapshot| snapshot.snapshot_id).collect();
-        let mut heads = table
-            .lineage(to)
-            .take_while(|snapshot| !seen.contains(&snapshot.snapshot_id))
-            .collect_vec();
-        heads.reverse();
-        let parent = heads.first().and_then(|oldest| table.snapshot(oldest.parent_snapshot_id?));
-        if parent.is_some_and(|parent| !seen.contains(&parent.snapshot_id)) {
+        let snapshots = table.snapshots_between(from, to);
+        let first = snapshots.first().copied();
+        if let Some(parent) = first.and_then(|first| first.parent_snapshot_id)
+            && snapshots.iter().any(|snapshot| snapshot.snapshot_id == parent)
+        {
             return Err(Error::corrupt("the table's metadata", "a snapshot is its own ancestor"));
         }
-
         let mut after_expired_from = None;
-        if from.is_some() && seen.is_empty() {
-            let follows = |next: &&Snapshot| {
-                let is_trusted =
-                    compactions == Compactions::Trust && next.operation() == Some("replace");
-                next.parent_snapshot_id == from
-                    && (next.operation() == Some("append") || is_trusted)
+        if from.is_some_and(|id| table.snapshot(id).is_none()) {
+            let can_be_undone = |next: &&Snapshot| match next.operation() {
+                Some("append") => true,
+                Some("replace") => compactions == Compactions::Trust,
+                _ => false,
             };
-            after_expired_from = Some(heads.first().copied().filter(follows).ok_or_else(|| {
+            let next = first.filter(|next| next.parent_snapshot_id == from).filter(can_be_undone);
+            after_expired_from = Some(next.ok_or_else(|| {
                 Error::needs_full_reload(format_args!(
                     "`from` ({}) is unknown or has expired",
-                    describe(from_bound, from)
+                    describe(&bounds.from, from)
                 ))
             })?);
         }
-        let head = to.and_then(|id| table.snapshot(id));
-        if heads.is_empty() && from != to {
-            let is_on_main = table
-                .lineage(table.metadata.current_snapshot_id)
-                .any(|s| Some(s.snapshot_id) == from);
-            if head.is_none() && is_moving(table, to_bound) {
-                return Err(Error::needs_full_reload("the table has no current snapshot any more"));
-            }
-            if (is_on_main && !may_rewind) || head.is_none() {
-                return Err(Error::invalid(format!(
-                    "the bounds are reversed: `from` ({}) is newer than `to` ({}); swap them",
-                    describe(from_bound, from),
-                    describe(to_bound, to)
-                )));
-            }
+        if snapshots.is_empty() && from != to {
+            bounds.check_rewind(table, from, to)?;
         }
-        if from != to && (net || heads.is_empty()) {
-            heads = head.into_iter().collect();
-        }
+
+        let heads = if from == to {
+            vec![]
+        } else if net || snapshots.is_empty() {
+            head.into_iter().collect()
+        } else if steps == Steps::Commits {
+            table.commits(from, to).await?
+        } else {
+            snapshots
+        };
+        let follows_from = first.is_some_and(|first| first.parent_snapshot_id == from);
         let pinned_schema =
-            head.and_then(|head| head.schema_id).filter(|_| !is_moving(table, to_bound));
-        let schema_id = pinned_schema.unwrap_or(table.current_schema_id());
-        Ok(Self { table, from, to, heads, after_expired_from, net, compactions, schema_id })
+            head.and_then(|head| head.schema_id).filter(|_| !is_moving(table, &bounds.to));
+        Ok(Self {
+            table,
+            from,
+            to,
+            heads,
+            after_expired_from,
+            starts_with_bridge: from.is_some() && !follows_from,
+            net,
+            compactions,
+            schema_id: pinned_schema.unwrap_or(table.current_schema_id()),
+        })
     }
 
     /// The base of the step at `ordinal`.
@@ -137,7 +166,7 @@ impl<'a> Window<'a> {
 
     /// Whether the base of the step at `ordinal` is not what its head's commit followed.
     pub fn is_bridge(&self, ordinal: usize) -> bool {
-        !self.net && self.base(ordinal).is_some() && !self.is_one_snapshot(ordinal)
+        !self.net && ordinal == 0 && self.starts_with_bridge
     }
 
     pub fn commits(&self) -> Vec<Commit> {
@@ -164,13 +193,14 @@ impl<'a> Window<'a> {
         else {
             return Ok(());
         };
-        for name in named.iter().filter_map(|id| schema.name_by_field_id(*id)) {
-            if old.field_id_by_name(name).is_some_and(|old_id| schema.field_by_id(old_id).is_none())
-            {
-                return Err(Error::needs_full_reload(format_args!(
-                    "the column `{name}` was dropped and added again since `from`"
-                )));
-            }
+        let dropped = replaced_fields(&old, schema)
+            .into_iter()
+            .find(|field| named.contains(&field.id) && schema.field_by_id(field.old_id).is_none());
+        if let Some(field) = dropped {
+            return Err(Error::needs_full_reload(format_args!(
+                "the column `{}` was dropped and added again since `from`",
+                field.name
+            )));
         }
         for field in read {
             if let Some(old) = old

@@ -11,7 +11,7 @@ use datafusion::common::metadata::FieldMetadata;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, one_of};
+use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of};
 
 const OPTIONS: [&str; 9] =
     ["key", "updates", "net", "columns", "filter", "deletes", "dialect", "steps", "compactions"];
@@ -134,7 +134,9 @@ impl Arguments {
                 _ => {}
             }
         }
-        self.options(ChangesOptions::new().with_dialect(Dialect::Spark))
+        self.options(
+            ChangesOptions::new().with_dialect(Dialect::Spark).with_steps(Steps::Snapshots),
+        )
     }
 
     pub fn options(mut self, mut options: ChangesOptions) -> Result<ChangesOptions> {

@@ -19,6 +19,7 @@ use datafusion::prelude::{DataFrame, SessionContext};
 #[cfg(feature = "proto")]
 pub(crate) use blocking::wait_for;
 pub use catalog::register_catalog;
+pub use listings::list_snapshots;
 pub use provider::{ChangesTableProvider, Distributed};
 #[cfg(feature = "proto")]
 pub(crate) use tables::CurrentRows;

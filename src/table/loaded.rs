@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use iceberg::spec::{NestedField, NestedFieldRef, SchemaRef, StructType, Type};
+use iceberg::spec::{NestedFieldRef, SchemaRef, prune_columns};
 
-use super::{Snapshot, SnapshotRef, TableMetadata};
+use super::metadata::{Snapshot, SnapshotRef, TableMetadata};
 use crate::model::{Error, Result};
 use crate::storage::Files;
 
@@ -100,26 +100,11 @@ impl LoadedTable {
     /// The columns that hold the fields `ids`, cut down to them, as the latest schema with all
     /// of them has them. Equality deletes outlive the columns of their keys.
     pub(crate) fn columns_down_to(&self, ids: &[i32]) -> Option<Vec<NestedFieldRef>> {
-        fn cut(fields: &[NestedFieldRef], ids: &[i32]) -> Vec<NestedFieldRef> {
-            let cut = fields.iter().filter_map(|field| match &*field.field_type {
-                _ if ids.contains(&field.id) => Some(field.clone()),
-                Type::Struct(record) => {
-                    let inner =
-                        Some(cut(record.fields(), ids)).filter(|inner| !inner.is_empty())?;
-                    Some(Arc::new(NestedField::optional(
-                        field.id,
-                        &field.name,
-                        StructType::new(inner).into(),
-                    )))
-                }
-                _ => None,
-            });
-            cut.collect()
-        }
         let mut schemas =
             self.metadata.schemas.iter().rev().filter_map(|(_, schema)| schema.as_ref().ok());
         let schema =
             schemas.find(|schema| ids.iter().all(|id| schema.field_by_id(*id).is_some()))?;
-        Some(cut(schema.as_struct().fields(), ids))
+        let pruned = prune_columns(schema, ids.iter().copied(), true).ok()?;
+        Some(pruned.to_struct_type()?.fields().to_vec())
     }
 }

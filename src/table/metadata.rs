@@ -3,6 +3,7 @@
 //! `iceberg`'s own type hides the list of refs, takes a snapshot without a summary for an
 //! append, and refuses upgraded tables that still hold v1 snapshots.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 
@@ -10,6 +11,7 @@ use flate2::read::GzDecoder;
 use iceberg::spec::{SchemaRef, Transform};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
 use super::file_names::version_of;
 use super::schema::parse_schema;
@@ -18,13 +20,17 @@ use crate::model::{Error, Result};
 /// The most that a metadata file may hold once unpacked.
 const MAX_BYTES: u64 = 1 << 30;
 
-/// One commit of a table.
+/// What some writers record in place of a missing snapshot id.
+const NO_SNAPSHOT: i64 = -1;
+
+/// One state of a table's rows. A commit adds one snapshot, or several in a transaction.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub struct Snapshot {
     /// Unique in the table, and in no order.
     pub snapshot_id: i64,
-    /// The commit that this one follows. It may have expired.
+    /// The snapshot that this one follows. It may have expired.
     pub parent_snapshot_id: Option<i64>,
     /// Grows with each commit; 0 in format v1.
     #[serde(default)]
@@ -55,6 +61,7 @@ impl Snapshot {
 /// A branch or a tag.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub struct SnapshotRef {
     /// The snapshot that it points at.
     pub snapshot_id: i64,
@@ -96,11 +103,15 @@ pub(crate) struct TableMetadata {
     pub schemas: Vec<(i32, Result<SchemaRef>)>,
     pub specs: BTreeMap<i32, Vec<PartitionField>>,
     pub name_mapping: Option<String>,
+    /// The property `write.metadata.path`.
+    pub metadata_path: Option<String>,
     pub snapshots: Vec<Snapshot>,
     pub snapshot_positions: HashMap<i64, usize>,
     pub current_snapshot_id: Option<i64>,
     pub refs: BTreeMap<String, SnapshotRef>,
     pub snapshot_log: Vec<LogEntry>,
+    /// The latest of the earlier metadata files, oldest first.
+    pub metadata_log: Vec<MetadataVersion>,
     /// When the table's second metadata file was written, if its log reaches back that far.
     pub first_change_ms: Option<i64>,
 }
@@ -114,8 +125,8 @@ struct MetadataJson {
     last_sequence_number: Option<i64>,
     last_updated_ms: Option<i64>,
     current_schema_id: Option<i32>,
-    schemas: Option<Vec<Json>>,
-    schema: Option<Json>,
+    schemas: Option<Vec<Box<RawValue>>>,
+    schema: Option<Box<RawValue>>,
     partition_specs: Option<Vec<SpecJson>>,
     partition_spec: Option<Vec<PartitionFieldJson>>,
     properties: Option<HashMap<String, Json>>,
@@ -141,36 +152,48 @@ struct PartitionFieldJson {
     transform: String,
 }
 
-#[derive(Deserialize)]
+/// An entry of the metadata log.
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct MetadataVersion {
-    metadata_file: String,
-    timestamp_ms: i64,
+pub(crate) struct MetadataVersion {
+    pub metadata_file: String,
+    pub timestamp_ms: i64,
+}
+
+/// All that is read of an earlier metadata file.
+#[derive(Deserialize)]
+pub(super) struct MetadataLog {
+    #[serde(rename = "table-uuid")]
+    pub uuid: Option<String>,
+    #[serde(rename = "metadata-log", default)]
+    pub versions: Vec<MetadataVersion>,
+}
+
+impl MetadataLog {
+    /// Parses the file read from `location`, gzipped or not. Also gives its size in memory.
+    pub fn parse(location: &str, bytes: &[u8]) -> Result<(Self, usize)> {
+        let log: Self = serde_json::from_slice(&unpacked(location, bytes)?)
+            .map_err(|error| Error::corrupt(location, &error).caused_by(error))?;
+        let size = |version: &MetadataVersion| size_of_val(version) + version.metadata_file.len();
+        let size = log.versions.iter().map(size).sum();
+        Ok((log, size))
+    }
 }
 
 impl TableMetadata {
     /// Parses the file read from `location`, gzipped or not. Also gives its size in memory.
     pub fn parse(location: &str, bytes: &[u8]) -> Result<(Self, usize)> {
-        let mut unpacked = Vec::new();
-        let json = if bytes.starts_with(&[0x1f, 0x8b]) {
-            let mut decoder = GzDecoder::new(bytes).take(MAX_BYTES);
-            decoder.read_to_end(&mut unpacked).map_err(|error| Error::corrupt(location, error))?;
-            &unpacked
-        } else {
-            bytes
-        };
-        if json.len() as u64 >= MAX_BYTES {
-            return Err(Error::unsupported(format!(
-                "{location} is over 1 GiB; expire some snapshots"
-            )));
-        }
-        let stored: MetadataJson = serde_json::from_slice(json).map_err(|error| {
-            let version = serde_json::from_slice::<Json>(json)
-                .ok()
-                .and_then(|j| j["format-version"].as_u64());
-            match version {
-                Some(version @ 4..) => unsupported_version(version),
-                _ => Error::corrupt(location, format_args!("not Iceberg table metadata: {error}")),
+        let json = unpacked(location, bytes)?;
+        let stored: MetadataJson = serde_json::from_slice(&json).map_err(|error| {
+            #[derive(Deserialize)]
+            #[serde(rename_all = "kebab-case")]
+            struct Versioned {
+                format_version: u64,
+            }
+            match serde_json::from_slice(&json) {
+                Ok(Versioned { format_version: version @ 4.. }) => unsupported_version(version),
+                _ => Error::corrupt(location, format_args!("not Iceberg table metadata: {error}"))
+                    .caused_by(error),
             }
         })?;
         Ok((Self::from_stored(location, stored)?, json.len() * 4))
@@ -188,12 +211,15 @@ impl TableMetadata {
                 "the table is encrypted, which is not supported; follow an unencrypted copy",
             ));
         }
+        for snapshot in &mut snapshots {
+            snapshot.parent_snapshot_id.take_if(|id| *id == NO_SNAPSHOT);
+        }
         snapshots.sort_by_key(|snapshot| (snapshot.sequence_number, snapshot.timestamp_ms));
         let snapshot_positions: HashMap<_, _> =
             snapshots.iter().enumerate().map(|(at, snapshot)| (snapshot.snapshot_id, at)).collect();
 
         let mut refs = stored.refs.unwrap_or_default();
-        let current_snapshot_id = stored.current_snapshot_id.filter(|id| *id != -1);
+        let current_snapshot_id = stored.current_snapshot_id.filter(|id| *id != NO_SNAPSHOT);
         let current_snapshot_id =
             current_snapshot_id.or(refs.get("main").map(|main| main.snapshot_id));
         if let Some(snapshot_id) = current_snapshot_id {
@@ -203,12 +229,12 @@ impl TableMetadata {
             refs.insert("main".to_owned(), SnapshotRef { snapshot_id, kind: "branch".to_owned() });
         }
 
-        let id_of = |schema: &Json| schema["schema-id"].as_i64().and_then(|id| id.try_into().ok());
-        let current_schema_id = stored.current_schema_id.or(stored.schema.as_ref().and_then(id_of));
+        let current_schema_id =
+            stored.current_schema_id.or(stored.schema.as_deref().and_then(id_of));
         let schemas = stored.schemas.unwrap_or_else(|| stored.schema.into_iter().collect());
         let mut schemas: Vec<_> = schemas
             .iter()
-            .map(|schema| (id_of(schema).unwrap_or(0), parse_schema(location, schema)))
+            .map(|schema| (id_of(schema).unwrap_or(0), read_schema(location, schema)))
             .collect();
         schemas.sort_by_key(|(id, _)| *id);
 
@@ -235,14 +261,51 @@ impl TableMetadata {
                 .map(|spec| (spec.spec_id, partition_fields(spec.fields)))
                 .collect(),
             name_mapping: property("schema.name-mapping.default"),
+            metadata_path: property("write.metadata.path"),
             snapshots,
             snapshot_positions,
             current_snapshot_id,
             refs,
             snapshot_log: stored.snapshot_log.unwrap_or_default(),
+            metadata_log: versions,
             first_change_ms: second.filter(|_| from_the_start),
         })
     }
+}
+
+fn unpacked<'a>(location: &str, bytes: &'a [u8]) -> Result<Cow<'a, [u8]>> {
+    let mut json = Cow::Borrowed(bytes);
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        let mut unpacked = Vec::new();
+        let read = GzDecoder::new(bytes).take(MAX_BYTES).read_to_end(&mut unpacked);
+        read.map_err(|error| Error::corrupt(location, &error).caused_by(error))?;
+        json = Cow::Owned(unpacked);
+    }
+    if json.len() as u64 >= MAX_BYTES {
+        return Err(Error::unsupported(format!(
+            "{location} is over the limit of 1 GiB; expire some snapshots"
+        )));
+    }
+    Ok(json)
+}
+
+fn id_of(schema: &RawValue) -> Option<i32> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "kebab-case")]
+    struct Identified {
+        schema_id: i32,
+    }
+    serde_json::from_str(schema.get()).ok().map(|schema: Identified| schema.schema_id)
+}
+
+fn read_schema(location: &str, schema: &RawValue) -> Result<SchemaRef> {
+    // The text is valid JSON, so this fails on its depth. A struct takes three levels.
+    let json = serde_json::from_str(schema.get()).map_err(|error| {
+        let problem = "a schema is nested past the limit of 127 levels of JSON, or 41 structs; \
+                       end the window at a snapshot with another schema";
+        Error::unsupported(problem).caused_by(error)
+    })?;
+    parse_schema(location, &json)
 }
 
 fn unsupported_version(version: u64) -> Error {

@@ -26,7 +26,8 @@ impl Session {
         let ctx = session();
         for case in fs::read_dir(fixtures()).unwrap() {
             let case = case.unwrap().file_name().into_string().unwrap();
-            register_table(&ctx, &case, TableSource::path(fixture(&case))).await?;
+            let source = TableSource::path(fixture(&case)).with_guess_version(true);
+            register_table(&ctx, &case, source).await?;
         }
         Ok(Session(ctx))
     }

@@ -32,6 +32,8 @@ use super::rows::{assemble, conform, evaluate};
 /// Its clock starts at 2024-01-01T00:00:00Z and moves a second at each commit or rollback.
 pub struct TestTable {
     pub layout: Layout,
+    /// How many earlier metadata files each one lists.
+    pub metadata_log_length: usize,
     pub(super) version: u8,
     /// Spec 0 is unpartitioned.
     pub(super) specs: Vec<PartitionSpec>,
@@ -48,6 +50,8 @@ pub struct TestTable {
     clock_ms: i64,
     files_named: u64,
     metadata_version: u64,
+    /// The metadata log's entry for each file so far.
+    versions: Vec<Value>,
     publishing: bool,
     temporary: Option<TempDir>,
 }
@@ -85,6 +89,8 @@ impl TestTable {
             clock_ms: 1_704_067_200_000,
             files_named: 0,
             metadata_version: 0,
+            metadata_log_length: 100,
+            versions: Vec::new(),
             publishing: true,
             temporary: None,
         };
@@ -260,6 +266,18 @@ impl TestTable {
         self.publish();
     }
 
+    /// Forgets these snapshots as PyIceberg does, which cuts links and leaves holes in the log.
+    pub fn expire_leaving_holes(&mut self, ids: &[i64]) {
+        self.snapshots.retain(|snapshot| !ids.contains(&snapshot.id));
+        self.log.retain(|(_, id)| !ids.contains(id));
+        for snapshot in &mut self.snapshots {
+            if snapshot.json["parent-snapshot-id"].as_i64().is_some_and(|id| ids.contains(&id)) {
+                snapshot.json["parent-snapshot-id"] = Value::Null;
+            }
+        }
+        self.publish();
+    }
+
     /// Deletes the files that no retained snapshot uses, and older metadata files.
     pub fn remove_orphans(&self) {
         let mut used = HashSet::from([self.metadata_path(), self.hint_path()]);
@@ -330,8 +348,14 @@ impl TestTable {
         self.publish();
     }
 
-    /// Makes many changes, and publishes one metadata file after the last.
+    /// Makes many commits quickly: only the last gets a metadata file, and its log is empty.
     pub fn publish_once(&mut self, changes: impl FnOnce(&mut Self)) {
+        self.versions.clear();
+        self.transaction(changes);
+    }
+
+    /// Makes many changes in one commit.
+    pub fn transaction(&mut self, changes: impl FnOnce(&mut Self)) {
         self.publishing = false;
         changes(self);
         self.publishing = true;
@@ -345,6 +369,8 @@ impl TestTable {
         self.metadata_version += 1;
         replace_file(&self.metadata_path(), &metadata.to_string());
         replace_file(&self.hint_path(), &self.metadata_version.to_string());
+        let file = self.metadata_path();
+        self.versions.push(json!({ "metadata-file": file, "timestamp-ms": self.clock_ms }));
     }
 
     fn publish(&mut self) {
@@ -380,6 +406,7 @@ impl TestTable {
             "refs": refs,
             "snapshots": self.snapshots.iter().map(|snapshot| &snapshot.json).collect_vec(),
             "snapshot-log": log.collect_vec(),
+            "metadata-log": self.versions[self.versions.len().saturating_sub(self.metadata_log_length)..],
         });
         if self.version == 1 {
             metadata["schema"] = json!(self.schema());
