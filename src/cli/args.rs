@@ -1,69 +1,15 @@
-//! The command's flags and help.
+//! The command's flags.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
-use datafusion_iceberg_changes::{ChangesOptions, Compactions, Deletes, Dialect, Shape, Steps};
+use clap::Args;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use datafusion_iceberg_changes::{
+    AcceptSchema, ChangesOptions, Compactions, Deletes, Dialect, OutputFormat, Shape, Steps,
+};
 
 use crate::failure::{Failure, Result};
-use crate::output::Format;
-
-const EXAMPLES: &str = "\
-Examples:
-  iceberg-changes log ./warehouse/shop/orders
-  iceberg-changes read ./warehouse/shop/orders --from main~1 --events --key id --format diff
-  iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
-  iceberg-changes sql \"SELECT * FROM changes('t', 'main~3')\" --table t=s3://lake/shop/orders
-
-Exit codes: 0 done, 1 error, 2 wrong flags, 3 needs full reload.";
-
-const SQL_EXAMPLES: &str = "\
-Examples:
-  iceberg-changes sql \"SELECT * FROM changes('./orders', 'main~1')\"
-  iceberg-changes sql \"SELECT * FROM snapshots('shop.orders')\" --catalog prod
-  iceberg-changes sql \"SELECT * FROM change_events('t', NULL, key => 'id')\" \\
-      --table t=s3://lake/shop/orders --format parquet > events.parquet";
-
-const READ_EXAMPLES: &str = "\
-Examples:
-  iceberg-changes read ./orders --from main~1 --events --key id --format diff
-  iceberg-changes read prod.shop.orders --from '2025-06-01 12:00' --net --format csv
-  iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
-
-A bound is a snapshot id, a branch or tag, main~2, seq:41 or a time (UTC unless zoned).";
-
-const LOG_EXAMPLES: &str = "\
-Examples:
-  iceberg-changes log ./orders
-  iceberg-changes log shop.orders --catalog prod --format jsonl";
-
-/// An exact change feed for Apache Iceberg tables
-#[derive(Parser)]
-#[command(name = "iceberg-changes", version, after_help = EXAMPLES)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Run a query with changes(), change_events(), change_plan() and snapshots()
-    #[command(after_help = SQL_EXAMPLES)]
-    Sql(SqlArgs),
-    /// Write a table's changes in apply order, once or as they are committed
-    #[command(after_help = READ_EXAMPLES)]
-    Read(Box<ReadArgs>),
-    /// List a table's snapshots, newest first
-    #[command(after_help = LOG_EXAMPLES)]
-    Log(LogArgs),
-    /// Start the scheduler of a Ballista cluster, for `sql --ballista`
-    #[cfg(feature = "ballista")]
-    Scheduler(crate::cluster::SchedulerArgs),
-    /// Join a Ballista cluster, and run its tasks
-    #[cfg(feature = "ballista")]
-    Executor(crate::cluster::ExecutorArgs),
-}
 
 #[derive(Args)]
 pub struct SqlArgs {
@@ -71,13 +17,10 @@ pub struct SqlArgs {
     #[arg(allow_hyphen_values = true)]
     pub query: String,
     /// [default: table on a terminal, else jsonl]
-    #[arg(long, ignore_case = true)]
-    pub format: Option<Format>,
+    #[arg(long, ignore_case = true, value_parser = format())]
+    pub format: Option<OutputFormat>,
     #[command(flatten)]
     pub session: SessionArgs,
-    #[cfg(feature = "ballista")]
-    #[command(flatten)]
-    pub cluster: crate::cluster::ClusterArgs,
 }
 
 #[derive(Args)]
@@ -85,8 +28,8 @@ pub struct LogArgs {
     /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
     pub table: String,
     /// [default: table on a terminal, else jsonl]
-    #[arg(long, ignore_case = true)]
-    pub format: Option<Format>,
+    #[arg(long, ignore_case = true, value_parser = format())]
+    pub format: Option<OutputFormat>,
     #[command(flatten)]
     pub session: SessionArgs,
 }
@@ -113,12 +56,15 @@ pub struct ReadArgs {
     /// Run this shell command on each step's rows; the cursor moves only if it exits with 0
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<String>,
+    /// Go on through renames and new defaults: those that lead to this schema, or any
+    #[arg(long, value_name = "ID|any")]
+    pub accept_schema: Option<AcceptSchema>,
     /// Retries in a row after a store or catalog failure [default: 5, or 20 with --follow]
     #[arg(long, value_name = "N")]
     pub retries: Option<usize>,
     /// [default: table on a terminal, else jsonl]
-    #[arg(long, ignore_case = true)]
-    pub format: Option<Format>,
+    #[arg(long, ignore_case = true, value_parser = format())]
+    pub format: Option<OutputFormat>,
     #[command(flatten)]
     pub feed: FeedArgs,
     #[command(flatten)]
@@ -197,7 +143,7 @@ pub struct SessionArgs {
     /// Read a folder of a catalog's table at its highest version, which may never have been committed
     #[arg(long)]
     pub guess_version: bool,
-    /// Spill to disk beyond this much memory, as in 512M or 2G
+    /// Spill to disk beyond this much memory, as in 512M or 2G [default: half of the machine's or the cgroup's]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
 }
@@ -217,6 +163,25 @@ fn pairs<'a>(arguments: &'a [String], usage: &str) -> Result<Vec<(&'a str, &'a s
     let pair = |argument: &'a String| argument.split_once('=').filter(|(key, _)| !key.is_empty());
     let pairs: Option<_> = arguments.iter().map(pair).collect();
     pairs.ok_or_else(|| Failure::WrongFlags(usage.to_owned()))
+}
+
+fn format() -> impl TypedValueParser<Value = OutputFormat> {
+    let described = |format: &OutputFormat| {
+        let value = PossibleValue::new(format.name());
+        match format {
+            OutputFormat::Table => value.help("Aligned columns"),
+            OutputFormat::Jsonl => {
+                value.help("One JSON object per line").aliases(["json", "ndjson"])
+            }
+            OutputFormat::Csv => value.help("With a header; nested values as JSON"),
+            OutputFormat::Arrow => value.help("An Arrow IPC stream"),
+            OutputFormat::Parquet => value.help("One Parquet file"),
+            OutputFormat::Diff => value.help("Events in red and green, for `read --events`"),
+            _ => value,
+        }
+    };
+    PossibleValuesParser::new(OutputFormat::ALL.iter().map(described))
+        .try_map(|name| name.parse::<OutputFormat>())
 }
 
 /// A positive number, and the unit after it in lower case.

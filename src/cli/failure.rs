@@ -6,10 +6,7 @@ use std::process::ExitCode;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
-use datafusion_iceberg_changes::Error;
-use parquet::errors::ParquetError;
-
-use crate::output::escape_controls;
+use datafusion_iceberg_changes::{Error, escape_controls};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -18,6 +15,7 @@ pub enum Failure {
     Error(String),
     WrongFlags(String),
     NeedsFullReload(String),
+    SchemaChanged(String),
     /// The reader of stdout has gone, as `head` does.
     ClosedPipe,
 }
@@ -35,6 +33,7 @@ impl Failure {
             Failure::Error(message) => (1, message),
             Failure::WrongFlags(message) => (2, message),
             Failure::NeedsFullReload(message) => (3, message),
+            Failure::SchemaChanged(message) => (4, message),
         };
         writeln!(io::stderr(), "error: {}", escape_controls(&message, &['\n'])).ok();
         ExitCode::from(code)
@@ -45,10 +44,18 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
             Error::NeedsFullReload(detail) => Failure::NeedsFullReload(detail.to_string()),
+            Error::SchemaChanged { detail, .. } => Failure::SchemaChanged(detail.to_string()),
+            Error::Destination(_) if is_closed_pipe(&error) => Failure::ClosedPipe,
             Error::Engine(error) => Failure::Error(plain_message(&error)),
             error => Failure::Error(error.to_string()),
         }
     }
+}
+
+fn is_closed_pipe(error: &Error) -> bool {
+    let cause =
+        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn plain_message(error: &DataFusionError) -> String {
@@ -67,30 +74,12 @@ impl From<DataFusionError> for Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::BrokenPipe => Failure::ClosedPipe,
-            _ => Failure::Error(format!("cannot write the output: {error}")),
-        }
+        Failure::Error(error.to_string())
     }
 }
 
 impl From<ArrowError> for Failure {
     fn from(error: ArrowError) -> Self {
-        match error {
-            ArrowError::IoError(_, error) => error.into(),
-            error => Failure::Error(error.to_string()),
-        }
-    }
-}
-
-impl From<ParquetError> for Failure {
-    fn from(error: ParquetError) -> Self {
-        match error {
-            ParquetError::External(cause) => match cause.downcast::<io::Error>() {
-                Ok(error) => (*error).into(),
-                Err(cause) => Failure::Error(cause.to_string()),
-            },
-            error => Failure::Error(error.to_string()),
-        }
+        Error::from(error).into()
     }
 }

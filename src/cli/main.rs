@@ -3,16 +3,16 @@
 mod args;
 #[cfg(feature = "ballista")]
 mod cluster;
-mod exec;
+mod commands;
 mod failure;
 mod log;
-mod output;
 mod progress;
 mod pyiceberg;
 mod query;
 mod read;
 mod session;
 mod signals;
+mod stdout;
 
 use std::io::{IsTerminal, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -24,7 +24,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use args::{Cli, Command};
+use commands::{Cli, Command};
 use failure::{Failure, Result};
 
 #[global_allocator]
@@ -48,12 +48,17 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     // Each thread that reads a local file keeps a heap of its own. Servers block theirs for longer.
-    if matches!(command, Command::Sql(_) | Command::Read(_)) {
+    if matches!(command, Command::Sql { .. } | Command::Read(_)) {
         runtime.max_blocking_threads(2 * std::thread::available_parallelism()?.get().max(2));
     }
     let runtime = runtime.enable_all().build()?;
     let outcome = match command {
-        Command::Sql(args) => runtime.block_on(query::run(args)),
+        #[cfg(feature = "ballista")]
+        Command::Sql {
+            args,
+            cluster: cluster::ClusterArgs { ballista: Some(scheduler), partitions },
+        } => runtime.block_on(cluster::sql::run(&scheduler, partitions, &args)),
+        Command::Sql { args, .. } => runtime.block_on(query::run(args)),
         Command::Read(args) => runtime.block_on(read::run(*args)),
         Command::Log(args) => runtime.block_on(log::run(args)),
         #[cfg(feature = "ballista")]

@@ -1,21 +1,58 @@
-//! SIGINT and SIGTERM: the first asks for a stop at the next step boundary, the second stops now.
+//! SIGINT and SIGTERM: the first asks the command to stop, and the second stops the process.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::watch;
+use datafusion::execution::DiskManager;
+use datafusion::prelude::SessionContext;
+use futures::FutureExt;
+use tokio::sync::oneshot;
 
-/// Becomes true at the first signal.
-pub fn stop_requests() -> io::Result<watch::Receiver<bool>> {
-    let (sender, receiver) = watch::channel(false);
-    let mut signals = Signals::new()?;
+/// How long a query may take to stop. It cannot while a full pipe blocks its output.
+const QUERY_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Is ready at the first signal, for a reader that may first finish its step.
+pub fn stop_at_boundary(ctx: &SessionContext) -> io::Result<impl Future<Output = ()> + use<>> {
+    stop_request(ctx, async {
+        tracing::warn!("stopping at the next step boundary; a second signal stops at once");
+        std::future::pending().await
+    })
+}
+
+/// Is ready at the first signal, for a query, which is then dropped.
+pub fn stop_query(ctx: &SessionContext) -> io::Result<impl Future<Output = ()> + use<>> {
+    stop_request(ctx, async { tokio::time::sleep(QUERY_PATIENCE).await })
+}
+
+/// From the first signal on, the process has until `patience` is ready or a second one comes.
+fn stop_request<F: Future<Output = ()> + Send + 'static>(
+    ctx: &SessionContext,
+    patience: F,
+) -> io::Result<impl Future<Output = ()> + use<F>> {
+    let (sender, receiver) = oneshot::channel();
+    let (mut signals, disk) = (Signals::new()?, Arc::downgrade(&ctx.runtime_env().disk_manager));
     tokio::spawn(async move {
         signals.next().await;
-        sender.send_replace(true);
-        tracing::warn!("stopping at the next step boundary; a second signal stops at once");
-        signals.next().await;
+        sender.send(()).ok();
+        tokio::select! {
+            () = patience => {}
+            () = signals.next() => {}
+        }
+        if let Some(disk) = disk.upgrade() {
+            remove_spill_files(&disk);
+        }
         std::process::exit(1);
     });
-    Ok(receiver)
+    Ok(receiver.map(drop))
+}
+
+/// For work that will not get to drop its files.
+pub fn remove_spill_files(disk: &DiskManager) {
+    for folder in disk.temp_dir_paths() {
+        // A task may add a file while the folder is emptied.
+        let _ = (0..3).any(|_| std::fs::remove_dir_all(&folder).is_ok());
+    }
 }
 
 /// Is ready from the first signal on, for a server that stops by itself.
@@ -26,20 +63,25 @@ pub fn received() -> io::Result<impl Future<Output = ()>> {
 }
 
 #[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
+struct Signals {
+    interrupt: tokio::signal::unix::Signal,
+    terminate: tokio::signal::unix::Signal,
+}
 
 #[cfg(unix)]
 impl Signals {
     fn new() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
-        Ok(Signals([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        Ok(Signals {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
     }
 
     async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
         }
     }
 }

@@ -1,16 +1,16 @@
-//! What a caller asks of a stream, and what the stream yields.
+//! What a caller asks of a stream.
 
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use datafusion::prelude::SessionContext;
-use futures::stream::BoxStream;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-use super::reader::FeedReader;
-use super::{Cursor, CursorFile};
+use super::cursor::Cursor;
+use super::cursor_file::CursorFile;
+use super::schema_changes::AcceptSchema;
 use crate::catalog::TableSource;
-use crate::model::{Bound, ChangesOptions, Result};
+use crate::model::{Bound, ChangesOptions};
+
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// A table's changes as a stream of steps, each with the cursor to resume from.
 ///
@@ -35,54 +35,20 @@ use crate::model::{Bound, ChangesOptions, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct ChangeFeed {
-    pub(super) source: TableSource,
-    pub(super) options: ChangesOptions,
-    pub(super) from: Bound,
-    pub(super) to: Bound,
-    pub(super) cursor: Option<Cursor>,
-    pub(super) unfinished: Option<Cursor>,
-    pub(super) poll_interval: Option<Duration>,
-    pub(super) retries: usize,
-    pub(super) first_retry_delay: Duration,
-    pub(super) may_discard: bool,
-}
-
-/// What a [`ChangeFeed`] yields: `Start`, then `Begin`, any `Rows` and `End` for each step.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum FeedEvent {
-    /// The table and the request are valid.
-    Start {
-        /// The schema of the first step, if there is one.
-        schema: SchemaRef,
-        /// Where the stream starts, with `from` resolved.
-        cursor: Cursor,
-    },
-    /// A step starts.
-    Begin(FeedStep),
-    /// Rows of the current step, in apply order. `_change_ordinal` counts the stream's steps.
-    Rows(RecordBatch),
-    /// Drop everything since `Begin`: reading failed, and starts over.
-    /// Comes only after [`ChangeFeed::with_discards`].
-    Discard,
-    /// The step is complete.
-    End(Cursor),
-    /// A poll of a followed branch found nothing new.
-    Idle,
-}
-
-/// A step that is about to be delivered.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FeedStep {
-    /// The schema of its rows, which follows the table's from one step to the next.
-    pub schema: SchemaRef,
-    /// The snapshot that it starts from; `None` for the empty table.
-    pub base_snapshot_id: Option<i64>,
-    /// The cursor once it has ended.
-    pub cursor: Cursor,
-    /// How many more steps are known to follow.
-    pub steps_left: usize,
+    pub(crate) source: TableSource,
+    pub(crate) options: ChangesOptions,
+    pub(crate) from: Bound,
+    pub(crate) to: Bound,
+    pub(crate) cursor: Option<Cursor>,
+    pub(crate) unfinished: Option<Cursor>,
+    pub(crate) poll_interval: Option<Duration>,
+    pub(crate) retries: usize,
+    pub(crate) first_retry_delay: Duration,
+    pub(crate) accepted_schema: AcceptSchema,
+    pub(crate) may_discard: bool,
+    pub(crate) may_reload: bool,
+    /// The `_change_ordinal` of the first step.
+    pub(crate) first_ordinal: i32,
 }
 
 impl ChangeFeed {
@@ -98,7 +64,10 @@ impl ChangeFeed {
             poll_interval: None,
             retries: 5,
             first_retry_delay: Duration::from_millis(250),
+            accepted_schema: AcceptSchema::default(),
             may_discard: false,
+            may_reload: false,
+            first_ordinal: 0,
         }
     }
 
@@ -142,7 +111,7 @@ impl ChangeFeed {
         self
     }
 
-    /// Promises that the caller handles [`FeedEvent::Discard`].
+    /// Promises that the caller handles [`FeedEvent::Discard`](crate::FeedEvent::Discard).
     ///
     /// The first 16 MiB of a step are held back, so a smaller step is retried unseen. A later
     /// failure ends the stream, unless the caller can discard what it has been given.
@@ -151,8 +120,29 @@ impl ChangeFeed {
         self
     }
 
-    /// Runs the feed with the stores, memory pool and caches of `ctx`. An error ends the stream.
-    pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
-        Box::pin(FeedReader::new(self, ctx.clone()).events())
+    /// Goes on through renames and new defaults, before which the stream otherwise ends with
+    /// [`Error::SchemaChanged`](crate::Error::SchemaChanged).
+    pub fn with_accepted_schema(mut self, accepted: AcceptSchema) -> Self {
+        self.accepted_schema = accepted;
+        self
+    }
+
+    /// Promises that the caller handles [`FeedStep::is_reload`](crate::FeedStep::is_reload).
+    ///
+    /// With neither a cursor nor `from`, the first step is then a reload: the table's current rows,
+    /// and not its history. So is the next step wherever the stream would need a full reload,
+    /// or finds that the table was created again.
+    pub fn with_reloads(mut self) -> Self {
+        self.may_reload = true;
+        self
+    }
+
+    /// The waits before `times` retries in a row.
+    pub(crate) fn retry_delays(&self, times: usize) -> ExponentialBackoff {
+        ExponentialBuilder::new()
+            .with_min_delay(self.first_retry_delay)
+            .with_max_delay(LONGEST_RETRY_DELAY)
+            .with_max_times(times)
+            .build()
     }
 }

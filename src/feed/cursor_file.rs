@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Cursor;
+use super::cursor::Cursor;
 use crate::model::{Error, Result};
 
 /// Far more than any cursor takes.
@@ -87,7 +87,8 @@ impl CursorFile {
             let mut file = File::create(&draft)?;
             file.write_all(&json)?;
             file.sync_data()?;
-            rename_durably(&draft, &sibling(&self.path, "next"))
+            fs::rename(&draft, sibling(&self.path, "next"))?;
+            sync_folder_of(&self.path)
         };
         write().map_err(|error| failed("write", &self.path, error))?;
         self.unfinished = Some(stored.cursor);
@@ -96,11 +97,16 @@ impl CursorFile {
 
     /// Moves the cursor to `next`.
     pub fn commit(&mut self, next: &Cursor) -> Result<()> {
-        if self.unfinished.as_ref() != Some(next) {
+        let was_begun = self.unfinished.as_ref() == Some(next);
+        if !was_begun {
             self.begin(next)?;
         }
-        rename_durably(&sibling(&self.path, "next"), &self.path)
-            .map_err(|error| failed("write", &self.path, error))?;
+        let cannot_write = |error| failed("write", &self.path, error);
+        fs::rename(sibling(&self.path, "next"), &self.path).map_err(cannot_write)?;
+        // If a power cut undoes the rename, a step that was begun just comes again.
+        if !was_begun {
+            sync_folder_of(&self.path).map_err(cannot_write)?;
+        }
         self.cursor = self.unfinished.take();
         Ok(())
     }
@@ -110,10 +116,10 @@ fn sibling(path: &Path, extension: &str) -> PathBuf {
     path.with_added_extension(extension)
 }
 
-fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
-    fs::rename(from, to)?;
-    #[cfg(unix)]
-    File::open(to.with_file_name("."))?.sync_all()?;
+fn sync_folder_of(path: &Path) -> io::Result<()> {
+    if cfg!(unix) {
+        File::open(path.with_file_name("."))?.sync_all()?;
+    }
     Ok(())
 }
 

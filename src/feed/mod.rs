@@ -3,9 +3,14 @@
 mod change_feed;
 mod cursor;
 mod cursor_file;
+mod event;
+mod option_names;
 mod reader;
 mod resume;
+mod schema_changes;
 
-pub use change_feed::{ChangeFeed, FeedEvent, FeedStep};
+pub use change_feed::ChangeFeed;
 pub use cursor::Cursor;
 pub use cursor_file::CursorFile;
+pub use event::{FeedEvent, FeedStep};
+pub use schema_changes::AcceptSchema;

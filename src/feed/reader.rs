@@ -7,35 +7,55 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{Int32Array, RecordBatch};
+use arrow::datatypes::SchemaRef;
 use async_stream::try_stream;
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use backon::ExponentialBackoff;
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
+use itertools::Itertools;
 
-use super::cursor::fingerprint;
-use super::resume::{check_columns, check_identity, check_not_ahead};
-use super::{ChangeFeed, Cursor, FeedEvent, FeedStep};
+use super::change_feed::ChangeFeed;
+use super::cursor::{Cursor, fingerprint};
+use super::event::{FeedEvent, FeedStep};
+use super::resume::{
+    another_table, check_not_ahead, check_version, is_of_table, options_in_schema, other_options,
+};
+use super::schema_changes::{changes_since, check_accepted};
 use crate::exec::{Ordered, PlannedFeed};
-use crate::model::{Bound, Dialect, Error, Result, Shape, one_of};
+use crate::model::{
+    Bound, ChangesOptions, Error, Label, Result, SchemaChange, one_of, printable, relabelled,
+};
 use crate::plan::{DeltaPlan, Step};
-use crate::request::{BoundFeed, Bounds};
+use crate::request::{BoundFeed, Bounds, Window};
+use crate::storage::Caches;
 use crate::table::LoadedTable;
 
 /// How much of a step is held back, so that it can be read again without the caller seeing it.
 const HELD_BYTES: usize = 16 << 20;
-const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-pub(super) struct FeedReader {
+impl ChangeFeed {
+    /// Runs the feed with the stores, memory pool and caches of `ctx`. An error ends the stream.
+    pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
+        Box::pin(FeedReader::new(self, ctx.state()).events())
+    }
+}
+
+struct FeedReader {
     /// Its cursor moves with each step.
     feed: ChangeFeed,
-    ctx: SessionContext,
+    state: SessionState,
+    task: Arc<TaskContext>,
     started: bool,
-    steps_ended: i32,
+    /// The `_change_ordinal` of the next step.
+    ordinal: i32,
     /// Whether the caller has seen a `Begin` and not its `End`.
     mid_step: bool,
     /// Whether the last window led to an unfinished step's head, not to `to`.
     on_detour: bool,
+    /// Whether the next step replaces the replica.
+    is_reloading: bool,
     /// The delays left before giving up. Any progress restores them.
     delays: ExponentialBackoff,
 }
@@ -44,32 +64,48 @@ pub(super) struct FeedReader {
 struct OpenWindow {
     plan: Arc<DeltaPlan>,
     bound: BoundFeed,
+    /// With field ids.
+    schema: SchemaRef,
+    /// Those of its first step.
+    schema_changes: Vec<SchemaChange>,
     rows: BoxStream<'static, Result<Ordered>>,
 }
 
+/// Where the branch `to` stands.
+#[derive(Clone, Copy, PartialEq)]
+enum Head {
+    NoBranch,
+    /// `main` has no snapshot in an empty table.
+    At(Option<i64>),
+}
+
 impl FeedReader {
-    pub fn new(feed: ChangeFeed, ctx: SessionContext) -> Self {
-        let delays = delays(&feed);
+    fn new(feed: ChangeFeed, mut state: SessionState) -> Self {
+        // A session without caches would otherwise get new ones at every poll.
+        let caches = Caches::of(state.config());
+        state.config_mut().set_extension(caches);
         FeedReader {
-            feed,
-            ctx,
+            task: state.task_ctx(),
+            state,
             started: false,
-            steps_ended: 0,
+            ordinal: feed.first_ordinal,
             mid_step: false,
             on_detour: false,
-            delays,
+            is_reloading: feed.may_reload && feed.cursor.is_none() && feed.from == Bound::Open,
+            delays: feed.retry_delays(feed.retries),
+            feed,
         }
     }
 
-    pub fn events(mut self) -> impl Stream<Item = Result<FeedEvent>> {
+    fn events(mut self) -> impl Stream<Item = Result<FeedEvent>> {
         try_stream! {
             if self.feed.poll_interval.is_some() && self.feed.source.is_frozen() {
                 let problem = "one version of a table cannot be followed; name its folder, or use its catalog";
                 Err(Error::invalid(problem).in_table(self.feed.source.name()))?;
             }
             loop {
-                let (steps_before, mut table, mut failure) = (self.steps_ended, None, None);
-                match self.feed.source.load(&self.ctx.state()).await {
+                let (ordinal_before, mut table, mut failure) = (self.ordinal, None, None);
+                match self.feed.source.load(&self.state).await {
                     Err(error) => failure = Some(error),
                     Ok(loaded) => {
                         let table = &*table.insert(loaded);
@@ -91,8 +127,8 @@ impl FeedReader {
                     tokio::time::sleep(delay).await;
                 } else if !self.on_detour {
                     let Some(interval) = self.feed.poll_interval else { break };
-                    self.delays = delays(&self.feed);
-                    if self.steps_ended == steps_before {
+                    self.delays = self.feed.retry_delays(self.feed.retries);
+                    if self.ordinal == ordinal_before {
                         yield FeedEvent::Idle;
                         tokio::time::sleep(interval).await;
                     }
@@ -103,11 +139,14 @@ impl FeedReader {
 
     /// How long to wait before going round again, or else `error`.
     async fn retry_delay(&mut self, error: Error, table: Option<&LoadedTable>) -> Result<Duration> {
+        let may_repeat = !self.mid_step || self.feed.may_discard;
+        if matches!(error, Error::NeedsFullReload(_)) && may_repeat && self.start_reload(&error) {
+            return Ok(Duration::ZERO);
+        }
         let may_pass = match (&error, table) {
             (Error::Damaged(_), Some(table)) => self.lost_snapshots_since(table).await,
             _ => error.is_retryable(),
         };
-        let may_repeat = !self.mid_step || self.feed.may_discard;
         let Some(delay) = self.delays.next().filter(|_| may_pass && may_repeat) else {
             return Err(error);
         };
@@ -115,9 +154,21 @@ impl FeedReader {
         Ok(delay)
     }
 
+    /// Starts again from the empty table, if the caller can. A wrong `from` stays an error.
+    fn start_reload(&mut self, reason: &dyn std::fmt::Display) -> bool {
+        if !self.feed.may_reload || self.feed.cursor.is_none() || self.is_reloading {
+            return false;
+        }
+        tracing::warn!("reloading the whole table: {reason}");
+        (self.feed.cursor, self.feed.unfinished) = (None, None);
+        self.feed.from = Bound::Open;
+        self.is_reloading = true;
+        true
+    }
+
     /// Whether snapshots of `table` have expired meanwhile, which explains a missing file.
     async fn lost_snapshots_since(&self, table: &LoadedTable) -> bool {
-        self.feed.source.load(&self.ctx.state()).await.is_ok_and(|now| {
+        self.feed.source.load(&self.state).await.is_ok_and(|now| {
             table.snapshots().iter().any(|snapshot| now.snapshot(snapshot.snapshot_id).is_none())
         })
     }
@@ -128,25 +179,30 @@ impl FeedReader {
             self.on_detour = false;
             let Some(mut window) = self.next_window(table).await? else { return };
             let plan = window.plan.clone();
+            let start = self.cursor_at(table, plan.from, window.bound.schema_id());
             if !std::mem::replace(&mut self.started, true) {
-                let start = self.cursor_at(table, plan.from, window.bound.schema_id());
-                let cursor = self.feed.cursor.get_or_insert(start).clone();
-                yield FeedEvent::Start { schema: window.bound.schema.clone(), cursor };
+                let cursor = self.feed.cursor.clone().unwrap_or(start.clone());
+                if !self.is_reloading {
+                    self.feed.cursor = Some(cursor.clone());
+                }
+                yield FeedEvent::Start { schema: window.schema.clone(), cursor };
+            }
+            if self.is_reloading && plan.steps.is_empty() {
+                yield FeedEvent::Begin(self.describe(table, &mut window, None, &start, 0)?);
+                self.advance(start.clone());
+                yield FeedEvent::End(start);
             }
             for (index, step) in plan.steps.iter().enumerate() {
                 let cursor = self.cursor_after(table, &window, step);
-                let mut held = vec![FeedEvent::Begin(FeedStep {
-                    schema: window.bound.schema.clone(),
-                    base_snapshot_id: step.base,
-                    cursor: cursor.clone(),
-                    steps_left: plan.steps.len() - index - 1,
-                })];
+                let steps_left = plan.steps.len() - index - 1;
+                let described = self.describe(table, &mut window, step.base, &cursor, steps_left)?;
+                let mut held = vec![FeedEvent::Begin(described)];
                 let (mut bytes, mut complete) = (0, false);
                 while !complete {
                     match window.rows.try_next().await? {
                         Some(Ordered::Rows(batch)) => {
                             bytes += batch.get_array_memory_size();
-                            held.push(FeedEvent::Rows(self.numbered(batch, step)?));
+                            held.push(FeedEvent::Rows(self.labelled(&batch, &window, step)?));
                         }
                         Some(Ordered::End { step }) if step == index => complete = true,
                         _ => Err(Error::bug("a step's rows did not end"))?,
@@ -164,36 +220,74 @@ impl FeedReader {
         }
     }
 
+    fn describe(
+        &self,
+        table: &LoadedTable,
+        window: &mut OpenWindow,
+        base_snapshot_id: Option<i64>,
+        cursor: &Cursor,
+        steps_left: usize,
+    ) -> Result<FeedStep> {
+        let schema_changes = std::mem::take(&mut window.schema_changes);
+        if !schema_changes.is_empty() {
+            let news = format!(
+                "{}: the schema changed: {}",
+                table.name(),
+                schema_changes.iter().format(", ")
+            );
+            tracing::warn!("{}", printable(&news));
+        }
+        let table_schema = table.schema(cursor.schema_id)?;
+        Ok(FeedStep {
+            schema: window.schema.clone(),
+            columns: window.bound.output.columns.clone(),
+            identifier_field_ids: table_schema.identifier_field_ids().sorted().collect(),
+            schema_changes,
+            is_reload: self.is_reloading,
+            base_snapshot_id,
+            cursor: cursor.clone(),
+            steps_left,
+        })
+    }
+
     /// `None` when a poll shows from the metadata alone that there is nothing to read.
     async fn next_window(&mut self, table: &LoadedTable) -> Result<Option<OpenWindow>> {
-        if let Some(cursor) = &self.feed.cursor {
-            check_identity(cursor, table, &self.feed.options)?;
-            check_not_ahead(cursor, table)?;
-        }
-        // A first step for another table or other options was meant for another replica.
-        (self.feed.unfinished)
-            .take_if(|next| check_identity(next, table, &self.feed.options).is_err());
-
+        self.check_cursor(table)?;
         let at = self.feed.cursor.as_ref().map(|cursor| cursor.snapshot_id);
         let head = self.branch_head(table)?;
-        if self.started && self.feed.unfinished.is_none() && at.is_some() && at == head {
+        if self.started && self.feed.unfinished.is_none() && at.map(Head::At) == Some(head) {
             return Ok(None);
         }
-        let from = at.map_or_else(|| self.feed.from.clone(), Bound::from);
-        let to = if head == Some(None) { Bound::Open } else { self.feed.to.clone() };
-        let bridge_back = at.is_some() && head.is_some();
-        let window = self.open(table, from.clone(), to, None, bridge_back).await?;
+        let bounds = Bounds {
+            from: at.map_or_else(|| self.feed.from.clone(), Bound::from),
+            to: if head == Head::At(None) { Bound::Open } else { self.feed.to.clone() },
+            // From a cursor, a branch that stands before it was rolled back.
+            may_rewind: at.is_some() && head != Head::NoBranch,
+        };
+        let schema_id = match head {
+            Head::At(_) => table.current_schema_id(),
+            Head::NoBranch => {
+                let only_to = Bounds { from: Bound::Open, ..bounds.clone() };
+                let net = self.feed.options.clone().with_net(true);
+                Window::resolve(table, &only_to, &net).await?.schema_id
+            }
+        };
+        let mut options = self.options_in(table, schema_id)?;
+        options.net |= self.is_reloading;
+        let window = self.open(table, bounds.clone(), options.clone(), None).await?;
 
         let Some(next) = self.feed.unfinished.clone() else { return Ok(Some(window)) };
-        // With no cursor, that step began at the empty table, and a `from` overrules it.
-        let overruled = at.is_none() && window.plan.from.is_some();
+        // With no cursor, that step began at the empty table, and a `from` or a reload overrules it.
+        let overruled = at.is_none() && (window.plan.from.is_some() || self.is_reloading);
         let next_head = next.snapshot_id.filter(|id| !overruled && Some(*id) != window.plan.from);
         let Some(next_head) = next_head else {
             self.feed.unfinished = None;
             return Ok(Some(window));
         };
         check_not_ahead(&next, table)?;
-        check_columns(&next, table, &window.bound)?;
+        let accepted = self.feed.accepted_schema;
+        let changes = changes_since(&next, table, &window.bound, accepted)?;
+        check_accepted(&changes, &next, table, &window.bound, accepted)?;
         if window.plan.steps.first().is_some_and(|step| step.head == next_head) {
             return Ok(Some(window));
         }
@@ -204,26 +298,54 @@ impl FeedReader {
         }
         // The replica may hold any part of that step, so only its head is a known state. A
         // step short of that would take its place as the unfinished one.
-        let schema_id = window.bound.schema_id();
         drop(window);
         self.on_detour = true;
-        self.open(table, from, next_head.into(), Some(schema_id), true).await.map(Some)
+        let detour = Bounds { to: next_head.into(), may_rewind: true, ..bounds };
+        self.open(table, detour, options.with_net(true), Some(schema_id)).await.map(Some)
     }
 
-    /// If `to` is a branch, its snapshot; `main` has none in an empty table.
-    fn branch_head(&self, table: &LoadedTable) -> Result<Option<Option<i64>>> {
+    fn check_cursor(&mut self, table: &LoadedTable) -> Result<()> {
+        // A first step for another table was meant for another replica.
+        (self.feed.unfinished)
+            .take_if(|next| check_version(next).is_err() || !is_of_table(next, table));
+        let Some(cursor) = &self.feed.cursor else { return Ok(()) };
+        check_version(cursor)?;
+        if is_of_table(cursor, table) {
+            return check_not_ahead(cursor, table);
+        }
+        let error = another_table(cursor, table);
+        if self.start_reload(&"it was dropped and created again") { Ok(()) } else { Err(error) }
+    }
+
+    /// The options, with the names that the schema `schema_id` has for the columns that they mean.
+    fn options_in(&mut self, table: &LoadedTable, schema_id: i32) -> Result<ChangesOptions> {
+        let (given, schema) = (&self.feed.options, table.schema(schema_id)?);
+        let translated = |cursor| options_in_schema(given, cursor, table, &schema);
+        let as_unfinished = self.feed.unfinished.as_ref().map(translated).transpose()?.flatten();
+        let as_cursor = match &self.feed.cursor {
+            Some(cursor) => Some(translated(cursor)?.ok_or_else(other_options)?),
+            None => None,
+        };
+        // A first step with other options was meant for another replica.
+        if as_unfinished.is_none() {
+            self.feed.unfinished = None;
+        }
+        Ok(as_cursor.or(as_unfinished).unwrap_or_else(|| given.clone()))
+    }
+
+    fn branch_head(&self, table: &LoadedTable) -> Result<Head> {
         let name = match &self.feed.to {
             Bound::Open => "main",
             Bound::Named(name) => name,
             _ => "",
         };
         if name == "main" {
-            return Ok(Some(table.current_snapshot().map(|snapshot| snapshot.snapshot_id)));
+            return Ok(Head::At(table.current_snapshot().map(|snapshot| snapshot.snapshot_id)));
         }
         let branches = || table.refs().filter(|(_, reference)| reference.is_branch());
         match branches().find(|(branch, _)| *branch == name) {
-            Some((_, branch)) => Ok(Some(Some(branch.snapshot_id))),
-            None if self.feed.poll_interval.is_none() => Ok(None),
+            Some((_, branch)) => Ok(Head::At(Some(branch.snapshot_id))),
+            None if self.feed.poll_interval.is_none() => Ok(Head::NoBranch),
             None => Err(Error::invalid(format!(
                 "only a branch can be followed, and {} is not one; {}",
                 self.feed.to,
@@ -232,28 +354,31 @@ impl FeedReader {
         }
     }
 
-    /// With `bridge_back`, a `to` that is an ancestor of `from` is a rollback, not a mistake.
+    /// The rows have the schema `schema_id`, or else the window's.
     async fn open(
         &self,
         table: &LoadedTable,
-        from: Bound,
-        to: Bound,
+        bounds: Bounds,
+        options: ChangesOptions,
         schema_id: Option<i32>,
-        bridge_back: bool,
     ) -> Result<OpenWindow> {
-        let net = self.feed.options.net || self.on_detour;
-        let (state, options) = (self.ctx.state(), self.feed.options.clone().with_net(net));
-        let bounds = Bounds { from, to, may_rewind: bridge_back };
-        let bound =
-            BoundFeed::bind(&state, table.clone().into(), table, bounds, options, schema_id)
-                .await?;
+        let source = table.clone().into();
+        let bound = BoundFeed::bind(&self.state, source, table, bounds, options, schema_id).await?;
+        let window = bound.window(table).await?;
+        let mut schema_changes = Vec::new();
         if let Some(cursor) = &self.feed.cursor {
-            check_columns(cursor, table, &bound)?;
+            let accepted = self.feed.accepted_schema;
+            schema_changes = changes_since(cursor, table, &bound, accepted)?;
+            // Only a step moves the cursor into a schema, so only a step needs to be accepted.
+            if !window.heads.is_empty() {
+                check_accepted(&schema_changes, cursor, table, &bound, accepted)?;
+            }
         }
-        let (query, window) = (bound.query(&state, None, &[], None)?, bound.window(table).await?);
-        let planned = PlannedFeed::new(query, &window, &state.task_ctx(), false).await?;
-        let (plan, rows) = planned.in_apply_order(state.task_ctx())?;
-        Ok(OpenWindow { plan: Arc::new(plan), bound, rows })
+        let query = bound.query(&self.state, None, &[], None)?;
+        let planned = PlannedFeed::new(query, &window, &self.task, false).await?;
+        let (plan, rows) = planned.in_apply_order(self.task.clone())?;
+        let schema = bound.output.schema_with_field_ids();
+        Ok(OpenWindow { plan: Arc::new(plan), bound, schema, schema_changes, rows })
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {
@@ -281,29 +406,27 @@ impl FeedReader {
     fn advance(&mut self, cursor: Cursor) {
         self.feed.unfinished.take_if(|next| next.snapshot_id == cursor.snapshot_id);
         self.feed.cursor = Some(cursor);
-        self.steps_ended = self.steps_ended.wrapping_add(1);
+        self.ordinal = self.ordinal.wrapping_add(1);
         self.mid_step = false;
-        self.delays = delays(&self.feed);
+        self.is_reloading = false;
+        self.delays = self.feed.retry_delays(self.feed.retries);
     }
 
-    /// Each window counts its steps from 0; the stream's count runs on, so it stays a sort key.
-    fn numbered(&self, batch: RecordBatch, step: &Step) -> Result<RecordBatch> {
-        let name = match (self.feed.options.shape, self.feed.options.dialect) {
-            _ if step.ordinal == self.steps_ended => return Ok(batch),
-            (Shape::Events, _) => "ordinal",
-            (Shape::Rows, Dialect::Iceberg) => "_change_ordinal",
-            (Shape::Rows, Dialect::Spark) => return Ok(batch),
+    /// Adds the field ids and the stream's ordinal. Each window counts its steps from 0, but the
+    /// stream's count runs on, so that it stays a sort key.
+    fn labelled(
+        &self,
+        batch: &RecordBatch,
+        window: &OpenWindow,
+        step: &Step,
+    ) -> Result<RecordBatch> {
+        let batch = relabelled(batch, &window.schema)?;
+        let position = window.bound.output.position(Label::Ordinal);
+        let Some(position) = position.filter(|_| step.ordinal != self.ordinal) else {
+            return Ok(batch);
         };
         let (schema, mut columns, rows) = batch.into_parts();
-        columns[schema.index_of(name)?] = Arc::new(Int32Array::from_value(self.steps_ended, rows));
+        columns[position] = Arc::new(Int32Array::from_value(self.ordinal, rows));
         Ok(RecordBatch::try_new(schema, columns)?)
     }
-}
-
-fn delays(feed: &ChangeFeed) -> ExponentialBackoff {
-    ExponentialBuilder::new()
-        .with_min_delay(feed.first_retry_delay)
-        .with_max_delay(LONGEST_RETRY_DELAY)
-        .with_max_times(feed.retries)
-        .build()
 }

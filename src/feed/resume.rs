@@ -1,40 +1,38 @@
-//! Whether a reader can go on from its cursor and still equal the table.
+//! Whether a cursor belongs to a table and to a reader's options.
+//!
+//! Options mean columns, not names. After `buyer` is renamed to `client`, a cursor that was
+//! written with `key => 'buyer'` goes on with either name.
 
-use iceberg::spec::{NestedFieldRef, Type};
+use iceberg::spec::{NestedFieldRef, Schema, SchemaRef, Type};
+use itertools::Itertools;
 
-use super::Cursor;
-use super::cursor::fingerprint;
+use super::cursor::{Cursor, fingerprint};
+use super::option_names::{Spelling, with_names_replaced};
+use super::schema_changes::name_was_reused;
 use crate::model::{ChangesOptions, Error, Result};
-use crate::request::BoundFeed;
 use crate::table::LoadedTable;
 
-/// Checks that `cursor` was made for this table and these options.
-pub(super) fn check_identity(
-    cursor: &Cursor,
-    table: &LoadedTable,
-    options: &ChangesOptions,
-) -> Result<()> {
+pub(super) fn check_version(cursor: &Cursor) -> Result<()> {
     if cursor.version != Cursor::VERSION {
         let version = cursor.version;
         return Err(Error::invalid(format!("a cursor of version {version} needs a newer release")));
     }
-    // A v1 table without a UUID gets one at its next commit by a newer writer.
-    if let Some(expected) = cursor.table_uuid.as_deref()
-        && !table.uuid().is_some_and(|uuid| uuid.eq_ignore_ascii_case(expected))
-    {
-        return Err(Error::invalid(format!(
-            "the cursor belongs to another table (UUID {expected}, not {}); if this one was \
-             dropped and created again, empty the replica and start without the cursor",
-            table.uuid().unwrap_or("none")
-        )));
-    }
-    if cursor.options_fingerprint != fingerprint(options) {
-        return Err(Error::invalid(
-            "the cursor was written with other options (key, updates, columns, filter, deletes, \
-             dialect or events); repeat those, or start a new replica with a new cursor",
-        ));
-    }
     Ok(())
+}
+
+/// A v1 table without a UUID gets one at its next commit by a newer writer.
+pub(super) fn is_of_table(cursor: &Cursor, table: &LoadedTable) -> bool {
+    let expected = cursor.table_uuid.as_deref();
+    expected.is_none_or(|expected| table.uuid().is_some_and(|id| id.eq_ignore_ascii_case(expected)))
+}
+
+pub(super) fn another_table(cursor: &Cursor, table: &LoadedTable) -> Error {
+    Error::invalid(format!(
+        "the cursor belongs to another table (UUID {}, not {}); if this one was dropped and \
+         created again, empty the replica and start without the cursor",
+        cursor.table_uuid.as_deref().unwrap_or("none"),
+        table.uuid().unwrap_or("none")
+    ))
 }
 
 /// Checks that `table` is at least as new as the metadata that `cursor` came from.
@@ -60,49 +58,110 @@ pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()
     Ok(())
 }
 
-/// Checks that no name in the output or options of `feed` stood for another column when `cursor` was written.
-///
-/// The replica would keep the old column's values in every row that no commit touches.
-pub(super) fn check_columns(cursor: &Cursor, table: &LoadedTable, feed: &BoundFeed) -> Result<()> {
-    let schema_id = feed.schema_id();
-    if cursor.schema_id == schema_id || cursor.snapshot_id.is_none() {
-        return Ok(());
+pub(super) fn other_options() -> Error {
+    Error::invalid(
+        "the cursor was written with other options (key, updates, columns, filter, deletes, \
+         dialect or events); repeat those, or start a new replica with a new cursor",
+    )
+}
+
+/// `options` in the names of `schema`; `None` if `cursor` was written with other ones.
+pub(super) fn options_in_schema(
+    options: &ChangesOptions,
+    cursor: &Cursor,
+    table: &LoadedTable,
+    schema: &Schema,
+) -> Result<Option<ChangesOptions>> {
+    let history = SchemaHistory::up_to(cursor, table);
+    if cursor.options_fingerprint != fingerprint(options) {
+        return Ok(history.wrote_with_old_names(cursor, options, schema).then(|| options.clone()));
     }
-    let then = table.schema(cursor.schema_id).map_err(|_| {
-        let id = cursor.schema_id;
-        Error::needs_full_reload(format!("the cursor's schema {id} is no longer in the table"))
-    })?;
-    let now = table.schema(schema_id)?;
-    let is_replaced = |id: &i32| {
-        let name = now.name_by_field_id(*id)?;
-        then.field_id_by_name(name).is_some_and(|old| old != *id).then(|| name.to_owned())
-    };
-    let named = feed.named_fields()?.iter().find_map(is_replaced);
-    match first_replaced(then.as_struct().fields(), &feed.output.columns).or(named) {
-        None => Ok(()),
-        Some(name) => Err(Error::needs_full_reload(format!(
-            "column `{name}` was dropped or renamed, and added again, since the cursor"
-        ))),
+    let mut reused = None;
+    let renamed = with_names_replaced(options, Spelling::Quoted, &mut |path| {
+        let meant = history.meaning(path)?;
+        let named = resolve(schema, path);
+        if let Some(at) = meant.iter().zip(&named).position(|(old, new)| old.id != new.id) {
+            reused = Some(path[..=at].join("."));
+        }
+        translate(path, &meant, schema)
+    });
+    match reused {
+        Some(name) if cursor.snapshot_id.is_some() => Err(name_was_reused(&name)),
+        Some(_) => Ok(Some(options.clone())),
+        None => Ok(Some(renamed)),
     }
 }
 
-/// The path of the first field, at any depth, whose name had another id `then`.
-fn first_replaced(then: &[NestedFieldRef], now: &[NestedFieldRef]) -> Option<String> {
-    now.iter().find_map(|field| {
-        if then.iter().any(|old| old.name == field.name && old.id != field.id) {
-            return Some(field.name.clone());
+/// A cursor's schema and those before it, newest first.
+struct SchemaHistory(Vec<SchemaRef>);
+
+impl SchemaHistory {
+    fn up_to(cursor: &Cursor, table: &LoadedTable) -> Self {
+        // Older schemas alone would give names a meaning that they had lost by then.
+        if table.schema(cursor.schema_id).is_err() {
+            return SchemaHistory(Vec::new());
         }
-        let old = then.iter().find(|old| old.id == field.id)?;
-        let inner = first_replaced(&children(&old.field_type), &children(&field.field_type))?;
-        Some(format!("{}.{inner}", field.name))
+        let ids = table.metadata.schemas.iter().map(|(id, _)| *id);
+        let ids = ids.filter(|id| *id <= cursor.schema_id).sorted().rev();
+        SchemaHistory(ids.filter_map(|id| table.schema(id).ok()).collect())
+    }
+
+    /// The fields that `path` named last.
+    fn meaning(&self, path: &[String]) -> Option<Vec<NestedFieldRef>> {
+        let readings = self.0.iter().map(|schema| resolve(schema, path));
+        readings.rev().max_by_key(Vec::len).filter(|fields| !fields.is_empty())
+    }
+
+    /// Whether `cursor` has the fingerprint of `options`, which are in the names of `schema`,
+    /// under names that the same fields once had.
+    fn wrote_with_old_names(
+        &self,
+        cursor: &Cursor,
+        options: &ChangesOptions,
+        schema: &Schema,
+    ) -> bool {
+        self.0.iter().cartesian_product(Spelling::ALL).any(|(old_schema, spelling)| {
+            let old_options = with_names_replaced(options, spelling, &mut |path| {
+                let named = resolve(schema, path);
+                let old_path = translate(path, &named, old_schema)?;
+                let meant = self.meaning(&old_path)?;
+                (meant.last()?.id == named.last()?.id).then_some(old_path)
+            });
+            fingerprint(&old_options) == cursor.options_fingerprint
+        })
+    }
+}
+
+/// The fields along as much of `path` as `schema` has: exactly, or else in another letter case.
+fn resolve(schema: &Schema, path: &[String]) -> Vec<NestedFieldRef> {
+    descend(schema, path, |fields, name| {
+        let is_alike = |field: &&NestedFieldRef| field.name.to_lowercase() == name.to_lowercase();
+        let exact = fields.iter().find(|field| field.name == *name);
+        exact.or_else(|| fields.iter().filter(is_alike).exactly_one().ok())
     })
 }
 
-fn children(parent: &Type) -> Vec<NestedFieldRef> {
-    match parent {
-        Type::Struct(fields) => fields.fields().to_vec(),
-        Type::List(list) => vec![list.element_field.clone()],
-        Type::Map(map) => vec![map.key_field.clone(), map.value_field.clone()],
-        _ => Vec::new(),
+/// `path`, which stands for `fields`, with the new name of each that `schema` calls otherwise.
+fn translate(path: &[String], fields: &[NestedFieldRef], schema: &Schema) -> Option<Vec<String>> {
+    let found = descend(schema, fields, |fields, old| fields.iter().find(|new| new.id == old.id));
+    let name = |((typed, old), new): ((&String, &NestedFieldRef), &NestedFieldRef)| {
+        if old.name == new.name { typed.clone() } else { new.name.clone() }
+    };
+    (found.len() == fields.len()).then(|| path.iter().zip(fields).zip(&found).map(name).collect())
+}
+
+/// Goes down through structs, for as long as `find` has a field for the next of `steps`.
+fn descend<Step>(
+    schema: &Schema,
+    steps: &[Step],
+    find: impl for<'a> Fn(&'a [NestedFieldRef], &Step) -> Option<&'a NestedFieldRef>,
+) -> Vec<NestedFieldRef> {
+    let (mut found, mut fields) = (Vec::new(), schema.as_struct().fields());
+    for step in steps {
+        let Some(field) = find(fields, step) else { break };
+        found.push(field.clone());
+        let Type::Struct(record) = &*field.field_type else { break };
+        fields = record.fields();
     }
+    found
 }

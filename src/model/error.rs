@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 
+use super::schema_change::SchemaChange;
 use super::text::printable;
 
 /// The result of this crate's operations.
@@ -23,7 +24,19 @@ pub enum Error {
     /// The table no longer holds the start of the window: rebuild the replica.
     #[error(transparent)]
     NeedsFullReload(Detail),
-    /// A store or catalog failed in a way that may pass: retry.
+    /// The next step has a schema that the replica is not ready for: change the replica, and
+    /// accept the schema. Every step before it has been delivered.
+    #[error("{detail}")]
+    #[non_exhaustive]
+    SchemaChanged {
+        /// The message.
+        detail: Detail,
+        /// The schema of the next step.
+        schema_id: i32,
+        /// How it differs from that of the step before.
+        changes: Arc<[SchemaChange]>,
+    },
+    /// A store, catalog or destination failed in a way that may pass: retry.
     #[error(transparent)]
     Unavailable(Detail),
     /// A file of the table is missing, cut short or corrupt: repair the table.
@@ -32,6 +45,9 @@ pub enum Error {
     /// The table uses something that this crate cannot read.
     #[error(transparent)]
     Unsupported(Detail),
+    /// The output or a sink failed, or refused the rows: repair the destination.
+    #[error(transparent)]
+    Destination(Detail),
     /// DataFusion failed, for instance on its memory limit or in a filter's arithmetic.
     #[error(transparent)]
     Engine(Arc<DataFusionError>),
@@ -102,6 +118,18 @@ impl Error {
         Error::NeedsFullReload(message.into())
     }
 
+    pub(crate) fn schema_changed(
+        message: String,
+        schema_id: i32,
+        changes: &[SchemaChange],
+    ) -> Self {
+        Error::SchemaChanged { detail: message.into(), schema_id, changes: changes.into() }
+    }
+
+    pub(crate) fn destination(message: impl Into<String>) -> Self {
+        Error::Destination(message.into().into())
+    }
+
     pub(crate) fn unavailable(message: impl Into<String>) -> Self {
         Error::Unavailable(message.into().into())
     }
@@ -134,10 +162,7 @@ impl Error {
     }
 
     /// Keeps `cause` as the error's source.
-    pub(crate) fn caused_by(
-        mut self,
-        cause: impl std::error::Error + Send + Sync + 'static,
-    ) -> Self {
+    pub fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
         if let Some(detail) = self.detail_mut() {
             detail.cause = Some(Arc::new(cause));
         }
@@ -148,7 +173,9 @@ impl Error {
         match self {
             Error::InvalidRequest(detail)
             | Error::NeedsFullReload(detail)
+            | Error::SchemaChanged { detail, .. }
             | Error::Unavailable(detail)
+            | Error::Destination(detail)
             | Error::Damaged(detail)
             | Error::Unsupported(detail) => Some(detail),
             Error::Engine(_) => None,

@@ -7,6 +7,7 @@ use iceberg::spec::{NestedFieldRef, Schema, Type};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::field_ids::{field_with_ids, struct_with_ids};
 use super::{ChangesOptions, Deletes, Dialect, Error, Result, Shape, arrow_field, one_of};
 
 /// What makes a delete and an insert one update.
@@ -140,6 +141,22 @@ impl Output {
         });
         let table = self.table_columns().iter().map(|field| arrow_field(field));
         Arc::new(ArrowSchema::new(table.chain(labels).collect::<Fields>()))
+    }
+
+    /// [`Self::schema`] with the ids of the table's fields, which SQL's types are better without.
+    pub fn schema_with_field_ids(&self) -> SchemaRef {
+        let rows = [self.position(Label::Before), self.position(Label::After)];
+        let schema = self.schema();
+        let fields = schema.fields().iter().enumerate().map(|(at, field)| {
+            if let Some(column) = self.table_columns().get(at) {
+                field_with_ids(field, column)
+            } else if rows.contains(&Some(at)) {
+                field.as_ref().clone().with_data_type(struct_with_ids(field, &self.columns))
+            } else {
+                field.as_ref().clone()
+            }
+        });
+        Arc::new(ArrowSchema::new(fields.collect::<Fields>()))
     }
 }
 

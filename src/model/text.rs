@@ -1,18 +1,34 @@
 //! Text for messages: escaping what could steer a terminal, and suggesting a near name.
 
+use std::borrow::Cow;
+
 use itertools::Itertools;
 
-/// `text` with its control characters escaped, so that it cannot steer a terminal.
-pub(crate) fn printable(text: &str) -> String {
+/// Control characters, and those that reorder the text around them.
+pub(crate) fn steers_terminal(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with all that could steer a terminal escaped, apart from the `kept` characters.
+pub fn escape_controls<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
+    let is_escaped = |character| steers_terminal(character) && !kept.contains(&character);
+    if !text.contains(is_escaped) {
+        return text.into();
+    }
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        if character.is_control() {
+        if is_escaped(character) {
             escaped.extend(character.escape_default());
         } else {
             escaped.push(character);
         }
     }
-    escaped
+    escaped.into()
+}
+
+/// `text` as one line that cannot steer a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    escape_controls(text, &[]).into_owned()
 }
 
 /// Lists the `valid` choices for a message, after the one nearest to `given`.

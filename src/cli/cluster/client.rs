@@ -21,8 +21,9 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use tonic::transport::{Channel, Endpoint};
 
+use super::args::Address;
 use super::job_error::{explain, is_executor_lost};
-use super::{Address, MAX_MESSAGE_BYTES};
+use super::settings::MAX_MESSAGE_BYTES;
 
 /// How long a server may take to answer when it has nothing to compute.
 const PATIENCE: Duration = Duration::from_secs(10);

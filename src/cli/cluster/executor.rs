@@ -10,12 +10,10 @@ use datafusion::prelude::SessionContext;
 use futures::FutureExt;
 use tempfile::TempDir;
 
-use super::args::warn_if_exposed;
+use super::announce::announce;
+use super::args::{Address, ExecutorArgs, warn_if_exposed};
 use super::client::{Client, endpoint};
-use super::{
-    Address, ExecutorArgs, MAX_MESSAGE_BYTES, announce, logical_codec, physical_codec,
-    server_config,
-};
+use super::settings::{MAX_MESSAGE_BYTES, logical_codec, physical_codec, server_config};
 use crate::failure::{Failure, Result};
 use crate::session;
 

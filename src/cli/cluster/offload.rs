@@ -33,7 +33,7 @@ use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt, TryStreamExt};
 
 use super::client::{Client, Finished, fetch};
-use super::physical_codec;
+use super::settings::physical_codec;
 
 const FEED_OPERATORS: [&str; 2] = ["ChangesExec", "DifferenceExec"];
 

@@ -12,12 +12,10 @@ use ballista_scheduler::scheduler_process::start_grpc_service;
 use ballista_scheduler::scheduler_server::SchedulerServer;
 use datafusion::execution::SessionStateBuilder;
 
-use super::args::warn_if_exposed;
+use super::announce::announce;
+use super::args::{Address, SchedulerArgs, warn_if_exposed};
+use super::settings::{MAX_MESSAGE_BYTES, logical_codec, physical_codec, server_config};
 use super::watchdog::Watchdog;
-use super::{
-    Address, MAX_MESSAGE_BYTES, SchedulerArgs, announce, logical_codec, physical_codec,
-    server_config,
-};
 use crate::failure::{Failure, Result};
 use crate::session;
 

@@ -24,7 +24,7 @@ use ballista_scheduler::state::task_manager::{JobInfoCache, TaskLauncher};
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use parking_lot::Mutex;
 
-use super::announce;
+use super::announce::announce;
 
 pub const EXECUTOR_LOST: &str = "an executor was lost in mid-query";
 pub const NO_EXECUTOR: &str = "the scheduler has no executor";

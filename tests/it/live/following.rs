@@ -63,9 +63,10 @@ fn a_new_column_is_taken_up_or_ends_a_fixed_schema_at_the_boundary() {
     assert_eq!(jsonl.stop().json().last().unwrap()["note"], "new");
 
     let (csv, arrow) = (csv.wait(), arrow.wait());
-    assert!(csv.stderr.contains("schema changed") && arrow.stderr.contains("schema changed"));
-    assert_eq!(csv.text().lines().count(), 1 + THREE_COMMITS.len());
-    assert_eq!(changes_in(from_arrow(arrow.bytes())), THREE_COMMITS);
+    csv.fails(4, "`note` was added");
+    arrow.fails(4, "`note` was added");
+    assert_eq!(String::from_utf8_lossy(&csv.stdout).lines().count(), 1 + THREE_COMMITS.len());
+    assert_eq!(changes_in(from_arrow(&arrow.stdout)), THREE_COMMITS);
     assert_eq!([csv_home.cursor(), arrow_home.cursor()], [Some(third); 2]);
     let next_run = csv_home.resume(table.path(), &["--format=csv"]);
     assert!(next_run.text().contains("\n3,Cy,SE,30,new,INSERT"), "{}", next_run.text());

@@ -9,7 +9,7 @@ use iceberg::spec::PrimitiveType;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use serde_json::json;
 
-use super::command::{Done, Home};
+use super::command::{Done, Home, Running};
 use super::replica::{THREE_COMMITS, changes, three_commits, to_json};
 use crate::harness::fixture;
 use crate::support::{TestTable, primitive_schema};
@@ -185,6 +185,45 @@ fn a_closed_pipe_ends_a_query_quietly() {
     drop(child.stdout.take());
     let done = Done::from(child.wait_with_output().unwrap());
     assert_eq!((done.code, done.stderr.as_str()), (Some(1), ""));
+}
+
+#[test]
+fn a_signal_ends_a_query_and_leaves_no_spill_file() {
+    let query = "SELECT repeat(md5(value::text), 8) AS body FROM range(100000000) ORDER BY body";
+    for signal in ["INT", "TERM"] {
+        let (home, spill) = (Home::new(), tempfile::tempdir().unwrap());
+        let mut command = home.command(&["sql", query, "--format=arrow", "--memory-limit=64M"]);
+        command.env("TMPDIR", spill.path());
+        let folders =
+            || std::fs::read_dir(spill.path()).unwrap().map(|entry| entry.unwrap().path());
+        let mut query = Running::start(&mut command);
+        query.until(|| {
+            folders().any(|folder| folder.read_dir().is_ok_and(|files| files.count() > 0))
+        });
+        query.signal(signal);
+        let done = query.wait();
+        assert_eq!((done.code, folders().count()), (Some(1), 0), "{}", done.stderr);
+        assert_eq!(from_arrow(&done.stdout), None);
+    }
+}
+
+#[test]
+fn a_delete_that_a_filter_cannot_judge_comes_with_a_hint() {
+    let (table, _) = three_commits(2);
+    let run = |filter: &str| {
+        let query = format!("SELECT * FROM changes('{}', 'main~1') WHERE {filter}", table.path());
+        Home::new().run(&["sql", &query])
+    };
+    let kept = run("country = 'SE'");
+    assert_eq!(changes(&kept.json()), ["DELETE 2"]);
+    assert!(
+        kept.stderr.contains("kept 1 delete ") && kept.stderr.contains("IS TRUE"),
+        "{}",
+        kept.stderr
+    );
+    for judged in ["(country = 'SE') IS TRUE", "id = 2"] {
+        assert_eq!(run(judged).stderr, "");
+    }
 }
 
 #[test]

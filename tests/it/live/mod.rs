@@ -4,12 +4,15 @@
 
 mod catalogs;
 pub mod command;
+mod encoding;
 mod faults;
 mod following;
 mod formats;
 pub mod mock;
 mod reading;
 mod replica;
+mod schema_changes;
 mod secrets;
 mod servers;
+mod sinks;
 mod stream;

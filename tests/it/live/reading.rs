@@ -261,7 +261,8 @@ fn a_step_applied_before_a_crash_is_undone_after_a_rollback() {
     table.rollback(third);
     table.evolve(|fields| std::sync::Arc::make_mut(&mut fields[1]).name = "who".to_owned());
 
-    let rows = home.resume(table.path(), &[]).json();
+    home.resume(table.path(), &[]).fails(4, "`name` was renamed to `who`");
+    let rows = home.resume(table.path(), &["--accept-schema=any"]).json();
     assert_eq!(changes(&rows), ["INSERT 3", "DELETE 3"]);
     assert!(rows.iter().all(|row| row["who"] == "Ada"), "both are in the current schema");
     assert_eq!(home.cursor(), Some(third));

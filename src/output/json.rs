@@ -2,49 +2,71 @@
 //!
 //! As in Iceberg's own JSON, decimals, UUIDs and binary values (in hex) are strings.
 
-use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, AsArray, RecordBatch, StructArray};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, Float64Type, Int64Type};
+use arrow::datatypes::{DataType, FieldRef, Fields, Float32Type, Float64Type, Int64Type};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use serde::Serialize;
 use uuid::Uuid;
 
-use super::text::steers_terminal;
-use crate::failure::Result;
+use super::lines::RowTemplate;
+use super::scalars::{Calendar, all_text, any_byte, write_float};
+use crate::model::{Result, steers_terminal};
 
 static OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| {
     EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Lossless))
 });
 
-pub fn encoder<'a>(field: &'a FieldRef, array: &'a dyn Array) -> Result<NullableEncoder<'a>> {
+pub(super) fn encoder<'a>(
+    field: &'a FieldRef,
+    array: &'a dyn Array,
+) -> Result<NullableEncoder<'a>> {
     Ok(make_encoder(field, array, &OPTIONS)?)
 }
 
-pub fn encode(encoder: &mut NullableEncoder<'_>, row: usize, out: &mut Vec<u8>) {
+pub(super) fn encode(encoder: &mut NullableEncoder<'_>, row: usize, out: &mut Vec<u8>) {
     if encoder.is_null(row) { out.extend(b"null") } else { encoder.encode(row, out) }
 }
 
-pub fn write_lines(out: &mut impl Write, batch: &RecordBatch, on_terminal: bool) -> Result<()> {
-    let rows = StructArray::from(batch.clone());
-    let field = Arc::new(Field::new("", rows.data_type().clone(), false));
-    let mut encoder = encoder(&field, &rows)?;
-    let mut lines = Vec::new();
+pub(super) fn encode_lines(batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+    let mut line = object(batch.schema_ref().fields(), batch.columns(), &OPTIONS)?;
+    line.push_text(b"\n");
     for row in 0..batch.num_rows() {
-        encoder.encode(row, &mut lines);
-        lines.push(b'\n');
+        line.encode(row, out);
     }
-    if on_terminal {
-        lines = escape_for_terminal(&lines).into_bytes();
+    Ok(())
+}
+
+pub(super) fn encode_lines_for_terminal(batch: &RecordBatch, out: &mut Vec<u8>) -> Result<()> {
+    let mut lines = Vec::new();
+    encode_lines(batch, &mut lines)?;
+    out.extend_from_slice(escape_for_terminal(&lines).as_bytes());
+    Ok(())
+}
+
+fn object<'a>(
+    fields: &'a Fields,
+    columns: &'a [ArrayRef],
+    options: &'a EncoderOptions,
+) -> Result<RowTemplate<'a>, ArrowError> {
+    let mut object = RowTemplate::new(b"null");
+    object.push_text(b"{");
+    for (index, (field, column)) in fields.iter().zip(columns).enumerate() {
+        let comma = if index > 0 { "," } else { "" };
+        let name = serde_json::Value::from(field.name().as_str());
+        object.push_text(format!("{comma}{name}:").as_bytes());
+        object.push_column(column, make_encoder(field, column, options)?);
     }
-    Ok(out.write_all(&lines)?)
+    object.push_text(b"}");
+    Ok(object)
 }
 
 /// JSON itself escapes only the control characters below the space.
-pub fn escape_for_terminal(json: &[u8]) -> String {
+pub(super) fn escape_for_terminal(json: &[u8]) -> String {
     let mut escaped = String::with_capacity(json.len());
     for character in String::from_utf8_lossy(json).chars() {
         if character != '\n' && steers_terminal(character) {
@@ -67,12 +89,25 @@ impl<F: FnMut(usize, &mut Vec<u8>)> Encoder for EncodeWith<F> {
     }
 }
 
-fn boxed<'a>(encode: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Box<dyn Encoder + 'a> {
+pub(super) fn boxed<'a>(encode: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Box<dyn Encoder + 'a> {
     Box::new(EncodeWith(encode))
 }
 
-fn quote(text: &str, out: &mut Vec<u8>) {
-    out.extend([b"\"", text.as_bytes(), b"\""].into_iter().flatten());
+fn quote(text: impl AsRef<[u8]>, out: &mut Vec<u8>) {
+    out.push(b'"');
+    out.extend_from_slice(text.as_ref());
+    out.push(b'"');
+}
+
+fn needs_escape(byte: u8) -> bool {
+    (byte < b' ') | (byte == b'"') | (byte == b'\\')
+}
+
+fn hex(bytes: &[u8], out: &mut Vec<u8>) {
+    let digit = |half: u8| b"0123456789abcdef"[usize::from(half)];
+    out.push(b'"');
+    out.extend(bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]));
+    out.push(b'"');
 }
 
 impl EncoderFactory for Lossless {
@@ -95,17 +130,31 @@ impl EncoderFactory for Lossless {
             FixedSizeBinary(16) if field.extension_type_name() == Some("arrow.uuid") => {
                 let values = array.as_fixed_size_binary();
                 boxed(|row, out| {
-                    quote(
-                        &Uuid::from_slice(values.value(row)).unwrap_or_default().to_string(),
-                        out,
-                    );
+                    let uuid = Uuid::from_slice(values.value(row)).unwrap_or_default();
+                    quote(uuid.hyphenated().encode_lower(&mut Uuid::encode_buffer()), out);
                 })
+            }
+            FixedSizeBinary(_) => {
+                boxed(|row, out| hex(array.as_fixed_size_binary().value(row), out))
+            }
+            Binary => boxed(|row, out| hex(array.as_binary::<i32>().value(row), out)),
+            LargeBinary => boxed(|row, out| hex(array.as_binary::<i64>().value(row), out)),
+            Utf8 => {
+                let texts = array.as_string::<i32>();
+                if any_byte(all_text(texts.value_offsets(), texts.value_data()), needs_escape) {
+                    return Ok(None);
+                }
+                boxed(|row, out| quote(texts.value(row), out))
             }
             Decimal32(..) | Decimal64(..) | Decimal128(..) | Decimal256(..) => {
                 let formatter = ArrayFormatter::try_new(array, &FormatOptions::new())?;
-                boxed(move |row, out| quote(&formatter.value(row).to_string(), out))
+                boxed(move |row, out| quote(formatter.value(row).to_string(), out))
             }
             Date32 | Date64 | Time64(_) | Timestamp(..) => temporal(array)?,
+            Struct(fields) => {
+                let mut object = object(fields, array.as_struct().columns(), options)?;
+                boxed(move |row, out| object.encode(row, out))
+            }
             // Arrow passes the parent's field down, which hides an element's UUID mark.
             List(element) => {
                 let list = array.as_list::<i32>();
@@ -120,12 +169,12 @@ impl EncoderFactory for Lossless {
 }
 
 /// JSON has no number for NaN and the infinities, and `null` would be another value.
-fn float<T: Into<f64> + Copy + std::fmt::Debug>(value: T, out: &mut Vec<u8>) {
+fn float<T: Into<f64> + Copy + std::fmt::Debug + Serialize>(value: T, out: &mut Vec<u8>) {
     match value.into() {
         f64::INFINITY => quote("Infinity", out),
         f64::NEG_INFINITY => quote("-Infinity", out),
         number if number.is_nan() => quote("NaN", out),
-        _ => drop(write!(out, "{value:?}")),
+        _ => write_float(value, out),
     }
 }
 
@@ -133,8 +182,26 @@ fn float<T: Into<f64> + Copy + std::fmt::Debug>(value: T, out: &mut Vec<u8>) {
 fn temporal(array: &dyn Array) -> Result<Box<dyn Encoder + '_>, ArrowError> {
     let formatter = ArrayFormatter::try_new(array, &FormatOptions::new())?;
     let stored = cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone();
-    let mut text = String::new();
+    let (mut text, mut calendar) = (String::new(), Calendar::default());
+    let is_date = *array.data_type() == DataType::Date32;
+    let unit_and_ending = match array.data_type() {
+        DataType::Timestamp(unit, None) => Some((*unit, "\"")),
+        DataType::Timestamp(unit, Some(zone)) if matches!(&**zone, "UTC" | "+00:00") => {
+            Some((*unit, "Z\""))
+        }
+        _ => None,
+    };
     Ok(boxed(move |row, out| {
+        if is_date && let Some(date) = calendar.date(stored.value(row)) {
+            return quote(date, out);
+        }
+        if let Some((unit, ending)) = unit_and_ending {
+            out.push(b'"');
+            if calendar.write_timestamp(stored.value(row), unit, out) {
+                return out.extend_from_slice(ending.as_bytes());
+            }
+            out.pop();
+        }
         text.clear();
         match formatter.value(row).write(&mut text) {
             Ok(()) => quote(&text, out),

@@ -8,42 +8,39 @@
 
 use std::io::Write;
 
-use anstyle::{AnsiColor, Style};
 use arrow::array::{Array, AsArray, RecordBatch, StructArray};
 use arrow::json::writer::NullableEncoder;
 use arrow::util::display::array_value_to_string;
 
-use super::{escape_controls, json};
-use crate::failure::{Failure, Result};
+use super::failure::cannot_write;
+use super::json;
+use crate::model::{Error, Result, escape_controls};
 
-/// Paints events, with a heading for each step. A step's batches hold no other step's rows.
-pub struct Painter {
+const RED: &str = "\x1b[31m";
+const GREEN: &str = "\x1b[32m";
+const CYAN: &str = "\x1b[36m";
+const BOLD_AND_UNDERLINED: &str = "\x1b[1m\x1b[4m";
+const RESET: &str = "\x1b[0m";
+
+/// Writes events, with a heading for each step. A step's batches hold no other step's rows.
+pub(super) struct DiffWriter {
     coloured: bool,
     last_ordinal: Option<String>,
 }
 
-impl Painter {
-    /// Follows the `NO_COLOR` and `CLICOLOR_FORCE` conventions.
-    pub fn new(on_terminal: bool) -> Self {
-        let is_set =
-            |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
-        let coloured = !is_set("NO_COLOR") && (on_terminal || is_set("CLICOLOR_FORCE"));
-        Painter { coloured, last_ordinal: None }
+impl DiffWriter {
+    pub fn new(coloured: bool) -> Self {
+        DiffWriter { coloured, last_ordinal: None }
     }
 
     pub fn write(&mut self, out: &mut impl Write, events: &RecordBatch) -> Result<()> {
-        let not_events = || Failure::Error("--format diff needs events".to_owned());
+        let not_events = || Error::invalid("the `diff` format needs events");
         let column = |name| events.column_by_name(name).ok_or_else(not_events);
-        let first = |name| Ok::<_, Failure>(array_value_to_string(column(name)?, 0)?);
+        let first = |name| Ok::<_, Error>(array_value_to_string(column(name)?, 0)?);
         let ordinal = Some(first("ordinal")?);
         if self.last_ordinal != ordinal {
-            let style = self.style(AnsiColor::Cyan.on_default());
-            writeln!(
-                out,
-                "{style}@@ snapshot {} at {}{style:#}",
-                first("snapshot")?,
-                first("ts")?
-            )?;
+            let heading = format!("@@ snapshot {} at {}", first("snapshot")?, first("ts")?);
+            writeln!(out, "{}", self.paint(&[CYAN], heading)).map_err(cannot_write)?;
             self.last_ordinal = ordinal;
         }
         let mut before = Rows::new(column("before")?.as_struct_opt().ok_or_else(not_events)?)?;
@@ -52,27 +49,24 @@ impl Painter {
             after.array.fields().iter().map(|field| escape_controls(field.name(), &[])).collect();
         for event in 0..events.num_rows() {
             let (old, new) = (before.values(event), after.values(event));
-            for (sign, colour, row, other) in
-                [('-', AnsiColor::Red, &old, &new), ('+', AnsiColor::Green, &new, &old)]
-            {
+            for (sign, colour, row, other) in [("-", RED, &old, &new), ("+", GREEN, &new, &old)] {
                 let Some(row) = row else { continue };
-                let plain = self.style(colour.on_default());
-                let marked = self.style(colour.on_default().bold().underline());
-                write!(out, "{plain}{sign}{plain:#}")?;
+                let mut cells = vec![self.paint(&[colour], sign.to_owned())];
                 for (index, (name, value)) in names.iter().zip(row).enumerate() {
-                    match other.as_ref().is_some_and(|other| other[index] != *value) {
-                        true => write!(out, "  {marked}*{name}={value}{marked:#}")?,
-                        false => write!(out, "  {plain}{name}={value}{plain:#}")?,
-                    }
+                    cells.push(if other.as_ref().is_some_and(|other| other[index] != *value) {
+                        self.paint(&[BOLD_AND_UNDERLINED, colour], format!("*{name}={value}"))
+                    } else {
+                        self.paint(&[colour], format!("{name}={value}"))
+                    });
                 }
-                writeln!(out)?;
+                writeln!(out, "{}", cells.join("  ")).map_err(cannot_write)?;
             }
         }
         Ok(())
     }
 
-    fn style(&self, style: Style) -> Style {
-        if self.coloured { style } else { Style::new() }
+    fn paint(&self, styles: &[&str], text: String) -> String {
+        if self.coloured { format!("{}{text}{RESET}", styles.concat()) } else { text }
     }
 }
 
