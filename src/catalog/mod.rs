@@ -1,17 +1,35 @@
 //! From a table's name or path to its metadata and the stores of its files.
+//!
+//! A catalog only locates those two, and one parser reads the metadata, so a table opens alike by
+//! every route. A new kind of catalog is a file with a `Locator`, and an arm in `lake.rs`.
 
-#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
-mod file_io;
+mod catalog_table;
 mod folder;
-#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
+mod iceberg_catalog;
+#[cfg(feature = "lake-catalog")]
+mod known_properties;
+#[cfg(feature = "lake-catalog")]
 mod lake;
+mod locator;
+mod metadata_file;
+mod path_table;
+#[cfg(feature = "lake-catalog")]
+mod pyiceberg;
+#[cfg(feature = "lake-catalog")]
+mod resolver;
 #[cfg(feature = "rest-catalog")]
 mod rest;
+#[cfg(feature = "lake-catalog")]
+mod settings;
 mod source;
 #[cfg(feature = "sql-catalog")]
 mod sql;
 
-#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
+#[cfg(feature = "lake-catalog")]
 pub use lake::LakeCatalog;
+pub use locator::CatalogRef;
+#[cfg(feature = "lake-catalog")]
+pub use resolver::TableResolver;
+#[cfg(feature = "lake-catalog")]
+pub(crate) use source::GuessVersions;
 pub use source::TableSource;
-pub(crate) use source::catalog_failed;

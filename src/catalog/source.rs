@@ -4,57 +4,70 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::catalog::Session;
-use datafusion::execution::object_store::ObjectStoreRegistry;
-use iceberg::spec::FormatVersion;
+use iceberg::TableIdent;
 use iceberg::table::Table;
-use iceberg::{Catalog, ErrorKind, TableIdent};
+use tokio::sync::OnceCell;
 
-use super::folder;
-use crate::model::{Error, Metrics, Result, one_of};
-use crate::storage::{Backend, Caches, Files, Relocation, locate};
-use crate::table::{LoadedTable, TableMetadata};
+use super::catalog_table::{CatalogTable, Version};
+use super::iceberg_catalog::entry_of;
+use super::locator::CatalogRef;
+use super::path_table::PathTable;
+use crate::model::{Error, Metrics, Result};
+use crate::storage::{Caches, Files, absolute_location};
+use crate::table::LoadedTable;
 
 /// Where to find an Iceberg table.
 ///
 /// A folder or a catalog gives the latest commit at each load. A metadata file, an
 /// [`iceberg::table::Table`] and a [`LoadedTable`] are frozen.
+///
+/// A source and its clones keep the version that they last loaded, so that loading an unchanged
+/// table again takes at most two small requests, and a frozen one none.
 #[derive(Clone)]
 pub struct TableSource {
     name: String,
-    origin: Origin,
+    origin: Arc<Origin>,
     guess_version: bool,
 }
 
-#[derive(Clone)]
 enum Origin {
-    Path(String),
-    Catalog(Arc<dyn Catalog>, TableIdent),
-    Table(Box<Table>),
-    Loaded(Box<LoadedTable>),
+    Path(PathTable),
+    Catalog(CatalogTable),
+    Table(Box<Table>, OnceCell<Version>),
+    Loaded(LoadedTable),
     #[cfg(feature = "iceberg-datafusion")]
     Provider(Arc<dyn datafusion::catalog::TableProvider>),
 }
 
+/// In a session's extensions, it lets every folder's version be guessed.
+pub(crate) struct GuessVersions;
+
 impl TableSource {
+    fn new(name: String, origin: Origin) -> Self {
+        Self { name, origin: Arc::new(origin), guess_version: false }
+    }
+
     /// A table's folder or metadata file, read through the session's object stores.
     pub fn path(path_or_url: impl Into<String>) -> Self {
         let typed: String = path_or_url.into();
         // A URL that is refused for holding credentials must not name the table.
-        let name = if typed.contains("://") && folder::normalize(&typed).is_err() {
-            "table"
-        } else {
-            &typed
-        };
-        Self { name: name.to_owned(), origin: Origin::Path(typed), guess_version: false }
+        let is_refused = typed.contains("://") && absolute_location(&typed).is_err();
+        let name = if is_refused { "table".to_owned() } else { typed.clone() };
+        Self::new(name, Origin::Path(PathTable::new(typed)))
     }
 
-    /// A table in a catalog, read through the `FileIO` that the catalog gives it.
-    pub fn catalog(catalog: Arc<dyn Catalog>, table: TableIdent) -> Self {
-        Self {
-            name: table.to_string(),
-            origin: Origin::Catalog(catalog, table),
-            guess_version: false,
-        }
+    /// A table in a catalog, read through the stores or the `FileIO` that the catalog gives it.
+    pub fn catalog(catalog: impl Into<CatalogRef>, table: TableIdent) -> Self {
+        Self::catalog_with_advice(catalog.into(), table, None)
+    }
+
+    /// As [`Self::catalog`], with what to suggest if not even the table's namespace exists.
+    pub(super) fn catalog_with_advice(
+        catalog: CatalogRef,
+        table: TableIdent,
+        advice: Option<String>,
+    ) -> Self {
+        Self::new(table.to_string(), Origin::Catalog(CatalogTable::new(catalog, table, advice)))
     }
 
     /// The table behind `provider`, if that is one of `iceberg-datafusion`'s.
@@ -66,11 +79,7 @@ impl TableSource {
         use iceberg_datafusion::{IcebergStaticTableProvider, IcebergTableProvider};
         let is_iceberg =
             provider.is::<IcebergTableProvider>() || provider.is::<IcebergStaticTableProvider>();
-        is_iceberg.then(|| Self {
-            name: name.to_owned(),
-            origin: Origin::Provider(provider),
-            guess_version: false,
-        })
+        is_iceberg.then(|| Self::new(name.to_owned(), Origin::Provider(provider)))
     }
 
     /// The name used in errors and plans.
@@ -93,179 +102,86 @@ impl TableSource {
 
     /// Whether every load gives the same version of the table.
     pub(crate) fn is_frozen(&self) -> bool {
-        match &self.origin {
-            Origin::Path(location) => folder::is_metadata_file(location),
-            origin => matches!(origin, Origin::Table(_) | Origin::Loaded(_)),
+        match &*self.origin {
+            Origin::Path(table) => table.is_metadata_file(),
+            origin => matches!(origin, Origin::Table(..) | Origin::Loaded(_)),
+        }
+    }
+
+    /// Whether both load the latest version of one table, whatever their names.
+    pub(crate) fn is_same_table(&self, other: &TableSource) -> bool {
+        match (&*self.origin, &*other.origin) {
+            (Origin::Path(one), Origin::Path(another)) => {
+                one.is_same_as(another) && self.guess_version == other.guess_version
+            }
+            (Origin::Catalog(one), Origin::Catalog(another)) => one.is_same_as(another),
+            #[cfg(feature = "iceberg-datafusion")]
+            (Origin::Provider(one), Origin::Provider(another)) => Arc::ptr_eq(one, another),
+            _ => false,
         }
     }
 
     /// Reads the table's metadata, and no manifest.
     #[tracing::instrument(level = "debug", name = "load_table", skip_all, fields(table = self.name))]
     pub async fn load(&self, session: &dyn Session) -> Result<LoadedTable> {
-        let caches = Caches::of(session.config());
-        let loaded = match &self.origin {
+        // The box keeps this large future out of the types of its many callers.
+        let load: futures::future::BoxFuture<_> = Box::pin(self.load_origin(session));
+        load.await.map_err(|error| error.in_table(&self.name))
+    }
+
+    /// Loads a catalog's table where there is no session. `None` if the catalog lacks it.
+    pub(crate) async fn load_if_in_catalog(&self) -> Result<Option<LoadedTable>> {
+        let Origin::Catalog(table) = &*self.origin else {
+            return Err(Error::bug("the table is not of a catalog"));
+        };
+        table.load(&self.name, Arc::default()).await.map_err(|error| error.in_table(&self.name))
+    }
+
+    async fn load_origin(&self, session: &dyn Session) -> Result<LoadedTable> {
+        let (name, caches) = (&self.name, Caches::of(session.config()));
+        match &*self.origin {
+            Origin::Path(table) => {
+                let stores = session.runtime_env().object_store_registry.clone();
+                let may_guess = self.guess_version
+                    || session.config().get_extension::<GuessVersions>().is_some();
+                table.load(name, stores, caches, may_guess).await
+            }
+            Origin::Catalog(table) => match table.load(name, caches).await? {
+                Some(loaded) => Ok(loaded),
+                None => Err(table.missing().await),
+            },
+            Origin::Table(table, version) => {
+                let read = || async { Version::read(entry_of(table)?, None, caches.clone()).await };
+                Ok(version.get_or_try_init(read).await?.loaded(name, caches))
+            }
             Origin::Loaded(table) => {
                 let files = Files { metrics: Metrics::default(), ..table.files.clone() };
-                Ok(LoadedTable { name: self.name.clone(), files, ..*table.clone() })
-            }
-            Origin::Table(table) => self.adopt(table, caches).await,
-            Origin::Catalog(catalog, ident) => match catalog.load_table(ident).await {
-                Ok(table) => self.adopt(&table, caches).await,
-                Err(error) => Err(catalog_failed(catalog.as_ref(), ident, error).await),
-            },
-            Origin::Path(typed) => {
-                let stores = session.runtime_env().object_store_registry.clone();
-                self.open(
-                    typed,
-                    stores.as_ref(),
-                    Files::new(Backend::Stores(stores.clone()), caches),
-                )
-                .await
+                Ok(LoadedTable { name: name.clone(), files, ..table.clone() })
             }
             // Only its scan shows the table, as of the latest commit.
             #[cfg(feature = "iceberg-datafusion")]
             Origin::Provider(provider) => {
+                use iceberg_datafusion::physical_plan::IcebergTableScan;
                 let scan = provider.scan(session, None, &[], None).await?;
+                let scan = scan.downcast_ref::<IcebergTableScan>();
                 let scan =
-                    scan.downcast_ref::<iceberg_datafusion::physical_plan::IcebergTableScan>();
-                self.adopt(
-                    scan.ok_or_else(|| Error::bug("an Iceberg provider made another scan"))?
-                        .table(),
-                    caches,
-                )
-                .await
+                    scan.ok_or_else(|| Error::bug("an Iceberg provider made another scan"))?;
+                let version = Version::read(entry_of(scan.table())?, None, caches.clone()).await?;
+                Ok(version.loaded(name, caches))
             }
-        };
-        loaded.map_err(|error| error.in_table(&self.name))
-    }
-
-    /// `table`, which this source stands for, as a loaded table.
-    pub(crate) async fn adopt(&self, table: &Table, caches: Arc<Caches>) -> Result<LoadedTable> {
-        let files = Files::new(Backend::FileIo(table.file_io().clone()), caches);
-        let metadata = Arc::new(metadata_of(table, &files).await?);
-        Ok(self.loaded(metadata, table.metadata_location(), files))
-    }
-
-    async fn open(
-        &self,
-        typed: &str,
-        stores: &dyn ObjectStoreRegistry,
-        mut files: Files,
-    ) -> Result<LoadedTable> {
-        let location = folder::normalize(typed)?;
-        let (store, path) = locate(stores, &location)?;
-        let found = folder::find(store, path, &location).await?;
-        // A table that is dropped and created again reuses the names of its metadata files.
-        let version =
-            format!("{} {} {:?}", found.meta.size, found.meta.last_modified, found.meta.e_tag);
-        let parse =
-            async { TableMetadata::parse(&found.location, &files.read(&found.location).await?) };
-        let key = files.cache_key(&found.location, version);
-        let metadata =
-            files.caches.table_metadata.get_or_load(key, &Default::default(), parse).await?;
-
-        let root = found
-            .location
-            .rsplit_once('/')
-            .and_then(|(folder, _)| folder.strip_suffix("/metadata"));
-        files.relocation = root.map(|actual| Relocation {
-            recorded: metadata.location.clone(),
-            actual: actual.to_owned(),
-        });
-        let guessed_file =
-            found.location.rsplit('/').next().filter(|_| found.guessed).map(str::to_owned);
-        Ok(LoadedTable { guessed_file, ..self.loaded(metadata, Some(&found.location), files) })
-    }
-
-    fn loaded(
-        &self,
-        metadata: Arc<TableMetadata>,
-        location: Option<&str>,
-        files: Files,
-    ) -> LoadedTable {
-        let files = Files { cache_scope: metadata.uuid.clone().unwrap_or_default(), ..files };
-        LoadedTable {
-            name: self.name.clone(),
-            metadata,
-            location: location.map(str::to_owned),
-            files,
-            guessed_file: None,
         }
-    }
-}
-
-async fn metadata_of(table: &Table, files: &Files) -> Result<TableMetadata> {
-    let location = table.metadata_location();
-    let json = match location {
-        // `iceberg` drops the branches and tags of a v1 table.
-        Some(location) if table.metadata().format_version() == FormatVersion::V1 => {
-            files.read(location).await?
-        }
-        _ => serde_json::to_vec(table.metadata())
-            .map_err(|error| Error::bug(error.to_string()))?
-            .into(),
-    };
-    Ok(TableMetadata::parse(location.unwrap_or("the table's metadata"), &json)?.0)
-}
-
-pub(crate) async fn catalog_failed(
-    catalog: &dyn Catalog,
-    ident: &TableIdent,
-    error: iceberg::Error,
-) -> Error {
-    let causes =
-        || std::iter::successors(Some(&error as &dyn std::error::Error), |error| (*error).source());
-    if let Some(ours) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
-        return ours.clone();
-    }
-    // The error's context may quote a response with its credentials; its message does not.
-    let message = error.message();
-    let text = error.to_string();
-    let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    match error.kind() {
-        ErrorKind::TableNotFound | ErrorKind::NamespaceNotFound => {
-            let valid = match catalog.list_tables(ident.namespace()).await {
-                Ok(tables) => one_of(ident.name(), tables.iter().map(TableIdent::name)),
-                Err(_) => {
-                    let known = catalog.list_namespaces(ident.namespace().parent().as_ref()).await;
-                    let known = known.unwrap_or_default().into_iter().map(|name| name.join("."));
-                    format!("check its namespace ({})", one_of(&ident.namespace().join("."), known))
-                }
-            };
-            Error::invalid(format!("the catalog has no table `{ident}`; {valid}"))
-        }
-        _ if says(&["401 Unauthorized", "403 Forbidden", "code: 401", "code: 403"]) => {
-            Error::invalid("the catalog denied access; check its credentials")
-        }
-        ErrorKind::FeatureUnsupported => {
-            Error::unsupported(format!("the catalog cannot load it: {message}"))
-        }
-        ErrorKind::DataInvalid => Error::unsupported(format!(
-            "the catalog cannot load it: {message}; try the path of its metadata file"
-        )),
-        _ => Error::unavailable(format!(
-            "the catalog cannot load it: {message}; check its settings, or retry"
-        )),
     }
 }
 
 impl From<Table> for TableSource {
     fn from(table: Table) -> Self {
-        Self {
-            name: table.identifier().to_string(),
-            origin: Origin::Table(Box::new(table)),
-            guess_version: false,
-        }
+        Self::new(table.identifier().to_string(), Origin::Table(Box::new(table), OnceCell::new()))
     }
 }
 
 impl From<LoadedTable> for TableSource {
     fn from(table: LoadedTable) -> Self {
-        Self {
-            name: table.name.clone(),
-            origin: Origin::Loaded(Box::new(table)),
-            guess_version: false,
-        }
+        Self::new(table.name.clone(), Origin::Loaded(table))
     }
 }
 

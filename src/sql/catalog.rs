@@ -1,46 +1,44 @@
-//! An Iceberg catalog in a session, which loads only the tables that a query names.
+//! Iceberg catalogs in a session, which load only the tables that a query names.
 
-use std::fmt;
+#[cfg(feature = "lake-catalog")]
+#[path = "resolver.rs"]
+mod resolver;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::{CatalogProvider, SchemaProvider, TableProvider};
 use datafusion::error::Result as DataFusionResult;
 use datafusion::prelude::SessionContext;
-use iceberg::{Catalog, ErrorKind, TableIdent};
+use iceberg::TableIdent;
 
 use super::functions::Function;
 use super::tables::CurrentRows;
-use crate::catalog::{TableSource, catalog_failed};
+use crate::catalog::{CatalogRef, TableSource};
 use crate::model::{Error, Result};
 
 /// Makes the tables of `catalog` available as `name.namespace.table`.
 ///
 /// Nothing is listed or loaded until a query names a table. A nested namespace is
 /// `name."a.b".table`, or `'name.a.b.table'` in a change function.
-pub fn register_catalog(ctx: &SessionContext, name: &str, catalog: Arc<dyn Catalog>) {
-    ctx.register_catalog(name, Arc::new(LazyCatalog(catalog)));
-}
-
-#[derive(Clone)]
-pub(super) struct LazyCatalog(Arc<dyn Catalog>);
-
-/// A catalog's own `Debug` may hold credentials.
-impl fmt::Debug for LazyCatalog {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("LazyCatalog")
+pub fn register_catalog(ctx: &SessionContext, name: &str, catalog: impl Into<CatalogRef>) {
+    let catalog = Arc::new(LazyCatalog(catalog.into()));
+    // SQL reads a name without quotes in lower case.
+    if ctx.catalog(&name.to_lowercase()).is_none() {
+        ctx.register_catalog(name.to_lowercase(), catalog.clone());
     }
+    ctx.register_catalog(name, catalog);
 }
+
+#[derive(Clone, Debug)]
+pub(super) struct LazyCatalog(CatalogRef);
 
 impl LazyCatalog {
     pub fn source(&self, namespace: &str, table: &str) -> Result<TableSource> {
-        Ok(TableSource::catalog(self.0.clone(), ident(namespace, table)?))
+        let ident = TableIdent::from_strs(namespace.split('.').chain([table]));
+        let ident = ident.map_err(|error| Error::invalid(error.message()))?;
+        Ok(TableSource::catalog(self.0.clone(), ident))
     }
-}
-
-fn ident(namespace: &str, table: &str) -> Result<TableIdent> {
-    TableIdent::from_strs(namespace.split('.').chain([table]))
-        .map_err(|error| Error::invalid(error.message()))
 }
 
 impl CatalogProvider for LazyCatalog {
@@ -70,21 +68,8 @@ impl SchemaProvider for LazyNamespace {
         if Function::ALL.iter().any(|function| function.name() == name) && self.name == "public" {
             return Ok(None);
         }
-        let (catalog, ident, source) =
-            (&self.catalog.0, ident(&self.name, name)?, self.catalog.source(&self.name, name)?);
-        let loaded = match catalog.load_table(&ident).await {
-            Ok(table) => source.adopt(&table, Arc::default()).await,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::TableNotFound | ErrorKind::NamespaceNotFound
-                ) =>
-            {
-                return Ok(None);
-            }
-            Err(error) => Err(catalog_failed(catalog.as_ref(), &ident, error).await),
-        };
-        let loaded = loaded.map_err(|error| error.in_table(source.name()))?;
+        let source = self.catalog.source(&self.name, name)?;
+        let Some(loaded) = source.load_if_in_catalog().await? else { return Ok(None) };
         Ok(Some(Arc::new(CurrentRows::new(source, &loaded)?)))
     }
 

@@ -1,22 +1,24 @@
-//! Caches of decoded files. A key names immutable content, so nothing is ever invalidated.
+//! Caches of decoded files. Nothing goes stale: a key names immutable content, but for a table's
+//! metadata file, which its reader checks against the store.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use datafusion::physical_plan::metrics::Count;
 use datafusion::prelude::SessionConfig;
-use lru::LruCache;
-use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use moka::policy::EvictionPolicy;
+use tokio::sync::Semaphore;
 
 use crate::model::{Error, Result};
+
+/// How many requests to remote stores a session has in flight at most.
+const REMOTE_REQUESTS: usize = 256;
 
 /// How many bytes of decoded data each cache may hold. 0 turns one off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheBudgets {
-    /// Table metadata files opened by path. Default: 16 MiB.
+    /// Table metadata files. Default: 16 MiB.
     pub table_metadata: usize,
     /// Manifest lists. Default: 16 MiB.
     pub manifest_lists: usize,
@@ -38,7 +40,7 @@ impl Default for CacheBudgets {
     }
 }
 
-/// The caches that a session's feeds share.
+/// The caches that a session's feeds share, with their bound of 256 remote requests in flight.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -54,6 +56,7 @@ pub struct Caches {
     pub(crate) manifest_lists: Cache,
     pub(crate) manifests: Cache,
     pub(crate) footers: Cache,
+    pub(super) remote_requests: Arc<Semaphore>,
 }
 
 impl Caches {
@@ -64,13 +67,14 @@ impl Caches {
             manifest_lists: Cache::new(budgets.manifest_lists),
             manifests: Cache::new(budgets.manifests),
             footers: Cache::new(budgets.footers),
+            remote_requests: Arc::new(Semaphore::new(REMOTE_REQUESTS)),
         }
     }
 
     /// The bytes that the caches hold now.
     pub fn bytes(&self) -> usize {
         let all = [&self.table_metadata, &self.manifest_lists, &self.manifests, &self.footers];
-        all.iter().map(|cache| cache.state.lock().bytes).sum()
+        all.iter().map(|cache| cache.0.weighted_size() as usize).sum()
     }
 
     /// The session's caches, or else fresh ones.
@@ -85,24 +89,29 @@ impl Default for Caches {
     }
 }
 
-type Entry = Arc<dyn Any + Send + Sync>;
-
 /// A least-recently-used cache with a byte budget. Concurrent loads of a key share one fetch.
-pub(crate) struct Cache {
-    budget: usize,
-    state: Mutex<State>,
+pub(crate) struct Cache(moka::future::Cache<String, Entry>);
+
+#[derive(Clone)]
+struct Entry {
+    value: Arc<dyn Any + Send + Sync>,
+    bytes: usize,
 }
 
-struct State {
-    entries: LruCache<String, (Entry, usize)>,
-    loading: HashMap<String, Weak<OnceCell<Entry>>>,
-    bytes: usize,
+impl Entry {
+    fn into_value<T: Any + Send + Sync>(self) -> Result<Arc<T>> {
+        self.value.downcast().map_err(|_| Error::bug("a cache holds values of two types"))
+    }
 }
 
 impl Cache {
     pub fn new(budget: usize) -> Self {
-        let state = State { entries: LruCache::unbounded(), loading: HashMap::new(), bytes: 0 };
-        Self { budget, state: Mutex::new(state) }
+        const BOOKKEEPING: usize = 256;
+        let weigh = |key: &String, entry: &Entry| {
+            u32::try_from(entry.bytes + key.len() + BOOKKEEPING).unwrap_or(u32::MAX)
+        };
+        let builder = moka::future::Cache::builder().eviction_policy(EvictionPolicy::lru());
+        Cache(builder.max_capacity(budget as u64).weigher(weigh).build())
     }
 
     /// The value under `key`, or else the one that `load` gives, with its size in bytes.
@@ -112,55 +121,38 @@ impl Cache {
         hits: &Count,
         load: impl Future<Output = Result<(T, usize)>>,
     ) -> Result<Arc<T>> {
-        let cell = self.cell(&key);
-        let mut loaded = None;
-        let entry = cell
-            .get_or_try_init(|| async {
-                let (value, bytes) = load.await?;
-                loaded = Some(bytes);
-                Ok::<Entry, Error>(Arc::new(value))
-            })
-            .await?;
-        match loaded {
-            Some(bytes) => self.insert(key, entry.clone(), bytes),
-            None => hits.add(1),
+        // Boxed, since each layer of moka's futures would hold a copy.
+        let load = Box::pin(async {
+            let (value, bytes) = load.await?;
+            Ok::<_, Error>(Entry { value: Arc::new(value), bytes })
+        });
+        let found =
+            self.0.entry(key).or_try_insert_with(load).await.map_err(Arc::unwrap_or_clone)?;
+        if found.is_fresh() {
+            self.evict().await;
+        } else {
+            hits.add(1);
         }
-        entry.clone().downcast().map_err(|_| Error::bug("a cache holds values of two types"))
+        found.into_value().into_value()
     }
 
-    fn cell(&self, key: &str) -> Arc<OnceCell<Entry>> {
-        let mut state = self.state.lock();
-        if let Some((entry, _)) = state.entries.get(key) {
-            return Arc::new(OnceCell::from(entry.clone()));
-        }
-        // Loads that failed or were dropped leave their key behind.
-        state.loading.retain(|_, cell| cell.strong_count() > 0);
-        state.loading.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let cell = Arc::default();
-            state.loading.insert(key.to_owned(), Arc::downgrade(&cell));
-            cell
-        })
+    pub async fn get<T: Any + Send + Sync>(&self, key: &str) -> Result<Option<Arc<T>>> {
+        self.0.get(key).await.map(Entry::into_value).transpose()
     }
 
-    fn insert(&self, key: String, entry: Entry, bytes: usize) {
-        const BOOKKEEPING: usize = 128;
-        let bytes = bytes + key.len() + BOOKKEEPING;
-        if bytes > self.budget {
-            return;
-        }
-        let mut state = self.state.lock();
-        state.bytes += bytes;
-        state.bytes -= state.entries.put(key, (entry, bytes)).map_or(0, |(_, replaced)| replaced);
-        while state.bytes > self.budget
-            && let Some((_, (_, freed))) = state.entries.pop_lru()
-        {
-            state.bytes -= freed;
-        }
+    pub async fn insert<T: Any + Send + Sync>(&self, key: String, value: Arc<T>, bytes: usize) {
+        self.0.insert(key, Entry { value, bytes }).await;
+        self.evict().await;
+    }
+
+    /// Left to itself, moka would go over the budget for some dozens of entries.
+    async fn evict(&self) {
+        self.0.run_pending_tasks().await;
     }
 }
 
 impl fmt::Debug for Cache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {} bytes", self.state.lock().bytes, self.budget)
+        write!(f, "{} bytes", self.0.weighted_size())
     }
 }

@@ -4,8 +4,7 @@ use object_store::azure::{AzureConfigKey as Key, MicrosoftAzure, MicrosoftAzureB
 use url::Url;
 
 use super::http::{Redacting, is_plain_http, retries};
-use super::properties::Properties;
-use super::stores::BuildError;
+use super::properties::{BuildError, Properties};
 
 /// `url` is `abfss://container@account.dfs.core.windows.net` or `abfss://container`.
 pub(super) fn build(url: &Url, properties: &Properties) -> Result<MicrosoftAzure, BuildError> {
@@ -23,16 +22,15 @@ pub(super) fn build(url: &Url, properties: &Properties) -> Result<MicrosoftAzure
         .or(from_connection_string("AccountName"));
     // A catalog vends a token for one account, named by its host or alone.
     let vended = |suffix: Option<&str>| properties.get(&format!("adls.sas-token.{}", suffix?));
-    let sas_token = (vended(host).or(vended(account)))
-        .or(properties.get("adls.sas-token"))
-        .or(from_connection_string("SharedAccessSignature"));
-    let account_key = properties
-        .first_of(&["adls.account-key", "adls.auth.shared-key.account.key"])
-        .or(from_connection_string("AccountKey"));
+    let sas_token = vended(host).or(vended(account)).or(properties.get("adls.sas-token"));
+    let account_key =
+        properties.first_of(&["adls.account-key", "adls.auth.shared-key.account.key"]);
     let credentials = [
         (Key::SasKey, sas_token),
         (Key::Token, properties.get("adls.token")),
         (Key::AccessKey, account_key),
+        (Key::SasKey, from_connection_string("SharedAccessSignature")),
+        (Key::AccessKey, from_connection_string("AccountKey")),
         (Key::ClientSecret, properties.get("adls.client-secret")),
         (Key::SkipSignature, properties.flag("adls.anon").filter(|anon| *anon).map(|_| "true")),
     ];

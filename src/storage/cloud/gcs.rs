@@ -9,8 +9,7 @@ use object_store::{ClientConfigKey, StaticCredentialProvider};
 use url::Url;
 
 use super::http::{Redacting, is_plain_http, retries};
-use super::properties::Properties;
-use super::stores::BuildError;
+use super::properties::{BuildError, Properties};
 
 pub(super) fn build(url: &Url, properties: &Properties) -> Result<GoogleCloudStorage, BuildError> {
     let mut builder = GoogleCloudStorageBuilder::from_env()

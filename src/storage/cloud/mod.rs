@@ -13,6 +13,5 @@ mod properties;
 mod s3;
 mod stores;
 
-#[cfg(any(feature = "rest-catalog", feature = "sql-catalog"))]
 pub(crate) use properties::Properties;
 pub use stores::LakeStores;

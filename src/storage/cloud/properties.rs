@@ -10,6 +10,41 @@ use itertools::Itertools;
 use url::Url;
 use url::form_urlencoded::byte_serialize;
 
+/// Why a store's settings are unusable.
+pub(super) type BuildError = Box<dyn std::error::Error>;
+
+/// Settings that make sense only together, by how their keys begin.
+struct Set {
+    /// Whoever gives one of these gives the whole set.
+    leading: &'static [&'static str],
+    others: &'static [&'static str],
+}
+
+const SETS: [Set; 4] = [
+    Set { leading: &["s3.region", "client.region"], others: &[] },
+    Set {
+        leading: &["s3.access-key-id", "client.access-key-id"],
+        others: &[
+            "s3.secret-access-key",
+            "client.secret-access-key",
+            "s3.session-token",
+            "client.session-token",
+            "s3.anonymous",
+        ],
+    },
+    Set { leading: &["gcs.oauth2.token"], others: &["gcs.no-auth"] },
+    Set {
+        leading: &[
+            "adls.sas-token",
+            "adls.token",
+            "adls.account-key",
+            "adls.auth.shared-key.account.key",
+            "adls.client-secret",
+        ],
+        others: &["adls.anon"],
+    },
+];
+
 /// Properties of a catalog or store. `Debug` shows the keys alone.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Properties(BTreeMap<String, String>);
@@ -38,6 +73,23 @@ impl Properties {
         self.iter().chain(others).collect()
     }
 
+    /// These properties, overridden by `others` a set at a time, so that one party's session
+    /// token never joins another's keys, and `client.region` replaces `s3.region`.
+    pub fn with_sets_of(&self, others: &Properties) -> Self {
+        let is_in = |key: &str, starts: &[&str]| starts.iter().any(|start| key.starts_with(start));
+        let given = || others.iter().filter(|(_, value)| !value.is_empty());
+        let replaced =
+            SETS.iter().filter(|set| given().any(|(key, _)| is_in(key, set.leading))).collect_vec();
+        let is_kept = |(key, _): &(&str, &str)| {
+            !replaced.iter().any(|set| is_in(key, set.leading) || is_in(key, set.others))
+        };
+        self.iter().filter(is_kept).chain(others.iter()).collect()
+    }
+
+    pub fn has_secrets(&self) -> bool {
+        self.iter().any(|(key, value)| !secrets(key, value).is_empty())
+    }
+
     /// `text` without any of the secrets in these properties.
     pub fn redact(&self, text: &str) -> String {
         // Replacing anything shorter would garble the text, and show where the secret matches it.
@@ -59,7 +111,8 @@ fn secrets(key: &str, value: &str) -> Vec<String> {
     if is_marked || key == "sig" || key.starts_with("header.") {
         // A server may echo just the secret of `id:secret` or `Bearer secret`, or its form encoding.
         let last_part = value.rsplit([':', ' ']).next();
-        let parts = [Some(value), last_part].into_iter().flatten();
+        let after_id = value.split_once(':').map(|(_, secret)| secret);
+        let parts = [Some(value), after_id, last_part].into_iter().flatten();
         return parts
             .flat_map(|part| [part.to_owned(), byte_serialize(part.as_bytes()).collect()])
             .collect();

@@ -8,11 +8,15 @@ use object_store::{ClientConfigKey, StaticCredentialProvider};
 use url::Url;
 
 use super::http::{Redacting, is_plain_http, retries};
-use super::properties::Properties;
-use super::stores::BuildError;
+use super::properties::{BuildError, Properties};
 
-pub(super) fn build(url: &Url, properties: &Properties) -> Result<AmazonS3, BuildError> {
-    let bucket = url.host_str().ok_or("the URL names no bucket")?;
+/// A store that puts `slashes` before each key, which an `object_store` path cannot begin with.
+pub(super) fn build(
+    url: &Url,
+    slashes: &str,
+    properties: &Properties,
+) -> Result<AmazonS3, BuildError> {
+    let bucket = &format!("{}{slashes}", url.host_str().ok_or("the URL names no bucket")?);
     let mut builder = AmazonS3Builder::from_env()
         .with_bucket_name(bucket)
         .with_retry(retries())
@@ -48,8 +52,9 @@ fn with_endpoint(
     properties: &Properties,
 ) -> Result<AmazonS3Builder, BuildError> {
     let bucket_in_host = properties.flag("s3.force-virtual-addressing") == Some(true);
-    if bucket_in_host {
-        builder = builder.with_virtual_hosted_style_request(true);
+    let bucket_in_host = bucket_in_host && !bucket.ends_with('/');
+    if bucket_in_host || bucket.ends_with('/') {
+        builder = builder.with_virtual_hosted_style_request(bucket_in_host);
     }
     let endpoint = (properties.get("s3.endpoint").map(str::to_owned))
         .or_else(|| builder.get_config_value(&Key::S3Endpoint))

@@ -11,7 +11,7 @@ use object_store::local::LocalFileSystem;
 use parking_lot::Mutex;
 use url::{Position, Url};
 
-use super::properties::Properties;
+use super::properties::{BuildError, Properties};
 use crate::model::{Error, Result};
 
 /// An object store registry that reaches any S3, GCS or Azure bucket that a URL names.
@@ -46,7 +46,7 @@ impl LakeStores {
         LakeStores { properties: properties.into_iter().collect(), built: Mutex::default() }
     }
 
-    pub(crate) fn store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+    fn store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
         let mut built = self.built.lock();
         if let Some(store) = built.get(root(url)) {
             return Ok(store.clone());
@@ -66,7 +66,12 @@ impl LakeStores {
         match url.scheme() {
             "file" => Ok(Arc::new(LocalFileSystem::new())),
             #[cfg(feature = "s3")]
-            "s3" | "s3a" | "s3n" => Ok(Arc::new(super::s3::build(url, &self.properties)?)),
+            "s3" | "s3a" | "s3n" => {
+                Ok(Arc::new(super::s3::build(url, leading_slashes(url), &self.properties)?))
+            }
+            _ if !leading_slashes(url).is_empty() => {
+                Err("a key that begins with a slash can be read only from S3".into())
+            }
             #[cfg(feature = "gcs")]
             "gs" | "gcs" => Ok(Arc::new(super::gcs::build(url, &self.properties)?)),
             #[cfg(feature = "azure")]
@@ -80,11 +85,18 @@ impl LakeStores {
     }
 }
 
-/// Why a store's settings are unusable.
-pub(super) type BuildError = Box<dyn std::error::Error>;
-
+/// `s3://bucket//` is a store of its own, for the keys that begin with a slash.
 fn root(url: &Url) -> &str {
-    &url[..Position::BeforePath]
+    if leading_slashes(url).is_empty() {
+        &url[..Position::BeforePath]
+    } else {
+        &url[..Position::AfterPath]
+    }
+}
+
+fn leading_slashes(url: &Url) -> &str {
+    let key = url.path().strip_prefix('/');
+    key.filter(|key| key.bytes().all(|byte| byte == b'/')).unwrap_or_default()
 }
 
 impl ObjectStoreRegistry for LakeStores {

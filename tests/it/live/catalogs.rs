@@ -1,14 +1,11 @@
 //! Configuration, catalogs and cloud stores, against SQLite and a mock server.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use iceberg::io::LocalFsStorageFactory;
-use iceberg::{Catalog, CatalogBuilder, TableIdent};
-use iceberg_catalog_sql::SqlCatalogBuilder;
 use itertools::Itertools;
 use serde_json::{Value, json};
+use sqlx::ConnectOptions;
+use sqlx::sqlite::SqliteConnectOptions;
 
 use super::command::Home;
 use super::mock::{Fault, Response, Server};
@@ -16,19 +13,25 @@ use super::replica::{THREE_COMMITS, changes, three_commits};
 use crate::harness::fixture;
 use crate::support::TestTable;
 
+fn in_sqlite(home: &Home, statements: &str) {
+    let file =
+        SqliteConnectOptions::new().filename(home.path("catalog.db")).create_if_missing(true);
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut connection = file.connect().await.unwrap();
+        sqlx::raw_sql(statements).execute(&mut connection).await.unwrap();
+    });
+}
+
 /// Makes `catalog.db`, with `table` as `prod.shop.orders` and `prod.shop.eu.orders`.
 fn sqlite_catalog(home: &Home, table: &TestTable) {
-    let uri = format!("sqlite:{}?mode=rwc", home.path("catalog.db").display());
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let builder =
-            SqlCatalogBuilder::default().with_storage_factory(Arc::new(LocalFsStorageFactory));
-        let catalog = builder.uri(uri).load("prod", HashMap::new()).await.unwrap();
-        for name in ["shop.orders", "shop.eu.orders"] {
-            let ident = TableIdent::from_strs(name.split('.')).unwrap();
-            catalog.create_namespace(ident.namespace(), HashMap::new()).await.unwrap();
-            catalog.register_table(&ident, table.metadata_path()).await.unwrap();
-        }
-    });
+    let file = table.metadata_path();
+    let statements = format!(
+        "CREATE TABLE iceberg_tables (catalog_name VARCHAR(255), table_namespace VARCHAR(255),
+             table_name VARCHAR(255), metadata_location VARCHAR(1000));
+         INSERT INTO iceberg_tables
+             VALUES ('prod', 'shop', 'orders', '{file}'), ('prod', 'shop.eu', 'orders', '{file}')"
+    );
+    in_sqlite(home, &statements);
 }
 
 /// A feed's rows in a fixed order.

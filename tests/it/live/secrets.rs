@@ -8,7 +8,7 @@ use datafusion_iceberg_changes::{
     register_catalog, sql,
 };
 use futures::StreamExt;
-use iceberg::{Catalog, TableIdent};
+use iceberg::TableIdent;
 use serde_json::json;
 
 use super::catalogs::rest_home;
@@ -187,8 +187,6 @@ async fn debug_output_shows_none() {
     let catalog = Arc::new(LakeCatalog::new("prod", properties));
     register_catalog(&ctx, "prod", catalog.clone());
     let ident = TableIdent::from_strs(["shop", "orders"]).unwrap();
-    let table = catalog.load_table(&ident).await.unwrap();
-    assert_discreet(&String::from_utf8(table.file_io().serialize_all().unwrap()).unwrap());
 
     let in_catalog = TableSource::catalog(catalog.clone(), ident);
     for source in [in_catalog, TableSource::path("gs://corpus/appends/table")] {
@@ -210,5 +208,5 @@ async fn debug_output_shows_none() {
         assert_discreet(&format!("{:#?}", physical.unwrap()));
     }
     let frame = sql(&ctx, "SELECT * FROM changes('prod.shop.orders', NULL)").await.unwrap();
-    assert_discreet(&format!("{:#?}", (frame, table, catalog, stores, ctx.state())));
+    assert_discreet(&format!("{:#?}", (frame, catalog, stores, ctx.state())));
 }

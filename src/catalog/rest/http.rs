@@ -1,0 +1,144 @@
+//! Sends a catalog's requests, and sorts their failures.
+//!
+//! An answer may hold credentials anywhere, so an error quotes only its status and message.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use itertools::Itertools;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Certificate, Client, Identity, Request, StatusCode};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use crate::catalog::settings::Settings;
+use crate::model::{Error, Result};
+use crate::storage::{Properties, causes};
+
+#[derive(Clone)]
+pub(super) struct Http {
+    pub client: Client,
+    pub settings: Settings,
+}
+
+pub(super) struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// What the request logged in with, which the body may echo.
+    authorization: Option<HeaderValue>,
+}
+
+impl Answer {
+    /// Whether the server does not accept the login. A new token may do.
+    pub fn is_unauthenticated(&self) -> bool {
+        matches!(self.status.as_u16(), 401 | 419)
+    }
+}
+
+impl Http {
+    pub fn new(settings: Settings) -> Result<Self> {
+        let read = |key: &str| {
+            let file = settings.properties.get(key).map(std::fs::read).transpose();
+            file.map_err(|error| {
+                settings.refused(format!("cannot read the file that `{key}` names: {error}"))
+            })
+        };
+        let unusable = |error| settings.refused(format!("the TLS settings are unusable: {error}"));
+        let mut builder = Client::builder()
+            .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(60));
+        if let Some(bundle) = read("ssl.cabundle")? {
+            for authority in Certificate::from_pem_bundle(&bundle).map_err(unusable)? {
+                builder = builder.add_root_certificate(authority);
+            }
+        }
+        if let Some(certificate) = read("ssl.client.cert")? {
+            let pem = [certificate, read("ssl.client.key")?.unwrap_or_default()].join(&b'\n');
+            builder = builder.identity(Identity::from_pem(&pem).map_err(unusable)?);
+        }
+        Ok(Http { client: builder.build().map_err(unusable)?, settings })
+    }
+
+    /// The headers that the properties `header.NAME` ask for.
+    pub fn configured_headers(&self) -> Result<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        for (key, value) in self.settings.properties.iter() {
+            let Some(name) = key.strip_prefix("header.") else { continue };
+            let (Ok(name), Ok(mut value)) =
+                (name.parse::<HeaderName>(), value.parse::<HeaderValue>())
+            else {
+                return Err(self.settings.refused(format!("`{key}` is not a valid header")));
+            };
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
+        Ok(headers)
+    }
+
+    pub async fn send(&self, request: reqwest::Result<Request>) -> Result<Answer> {
+        let exchange = async {
+            let request = request?;
+            let authorization = request.headers().get(AUTHORIZATION).cloned();
+            let response = self.client.execute(request).await?;
+            let (status, headers) = (response.status(), response.headers().clone());
+            Ok(Answer { status, headers, body: response.bytes().await?, authorization })
+        };
+        exchange.await.map_err(|error: reqwest::Error| {
+            let error = error.without_url();
+            let problem = causes(&error).map(ToString::to_string).dedup().join(": ");
+            // That is how TLS reports a certificate that it does not trust.
+            let is_untrusted = error.is_connect()
+                && (causes(&error).filter_map(|cause| cause.downcast_ref::<io::Error>()))
+                    .any(|cause| cause.kind() == io::ErrorKind::InvalidData);
+            if is_untrusted || error.is_builder() || error.is_redirect() {
+                self.settings.refused(problem).caused_by(error)
+            } else {
+                self.settings.transient(problem).caused_by(error)
+            }
+        })
+    }
+
+    /// The body of a successful answer. `what` says what it should be.
+    pub fn parse<'a, T: Deserialize<'a>>(&self, answer: &'a Answer, what: &str) -> Result<T> {
+        if !answer.status.is_success() {
+            return Err(self.failed(answer));
+        }
+        // serde's own message quotes the value that it did not expect.
+        serde_json::from_slice(&answer.body).map_err(|error| {
+            let at = format!("line {}, column {}", error.line(), error.column());
+            if error.is_data() {
+                let problem = format!("its answer is not {what} (at {at})");
+                Error::unsupported(
+                    self.settings.message(problem, "try opening the table by its path"),
+                )
+            } else {
+                self.settings.transient(format!("its answer is not JSON (at {at})"))
+            }
+        })
+    }
+
+    pub fn failed(&self, answer: &Answer) -> Error {
+        let body: Json = serde_json::from_slice(&answer.body).unwrap_or_default();
+        // A catalog's errors are objects, and a token server's are a code and a description.
+        let parts = [&body["error"]["message"], &body["error"], &body["error_description"]];
+        let reason = parts.into_iter().filter_map(Json::as_str).join(": ");
+        let sent = answer.authorization.as_ref().and_then(|header| header.to_str().ok());
+        let sent: Properties = sent.map(|header| ("authorization", header)).into_iter().collect();
+        let mut problem = format!("it answered {}", answer.status);
+        if !reason.is_empty() {
+            problem += &format!(" ({})", sent.redact(&reason));
+        }
+        if answer.is_unauthenticated() {
+            return Error::invalid(
+                self.settings.message(problem, "check its `token` or `credential`"),
+            );
+        }
+        match answer.status.as_u16() {
+            408 | 429 | 500.. => self.settings.transient(problem),
+            _ => self.settings.refused(problem),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! A catalog's name and properties, and errors that name the one and hide the other's secrets.
+
+use std::fmt::Display;
+
+use crate::model::{Error, Result};
+use crate::storage::Properties;
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub name: String,
+    pub properties: Properties,
+}
+
+impl Settings {
+    pub fn required(&self, key: &str) -> Result<&str> {
+        self.properties
+            .get(key)
+            .ok_or_else(|| self.refused(format!("the property `{key}` is not set")))
+    }
+
+    /// The settings or permissions are wrong.
+    pub fn refused(&self, problem: impl Display) -> Error {
+        Error::invalid(self.message(problem, "check its properties and your permissions"))
+    }
+
+    /// The call may succeed later.
+    pub fn transient(&self, problem: impl Display) -> Error {
+        Error::unavailable(self.message(problem, "check its `uri`, or try again"))
+    }
+
+    pub fn message(&self, problem: impl Display, remedy: &str) -> String {
+        format!(
+            "catalog `{}`: {}; {remedy}",
+            self.name,
+            self.properties.redact(&problem.to_string())
+        )
+    }
+}
