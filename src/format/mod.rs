@@ -1,10 +1,25 @@
 //! Chosen rows and columns of one data or delete file, by field id.
+//!
+//! A file format is a folder with one function, which takes a [`scan::Scan`] and gives a
+//! [`scan::OpenFile`], and one arm in `reader.rs`. It decodes columns as the file stores them.
+//! Finding them by id, promoting them and filling in the missing ones is shared.
 
-mod columns;
+mod constants;
+mod convert;
+mod field_ids;
+mod matching;
 mod parquet;
-mod positions;
+mod position_deletes;
+mod reader;
+mod reserved;
 mod row_set;
+mod scan;
+mod selection;
+mod stored;
+mod variant;
 
-pub(crate) use columns::{position_field, row_id_field};
-pub(crate) use parquet::{Batches, FileReader, Selection};
+pub(crate) use reader::FileReader;
+pub(crate) use reserved::{position_field, row_id_field};
 pub(crate) use row_set::RowSet;
+pub(crate) use scan::Batches;
+pub(crate) use selection::Selection;

@@ -154,15 +154,11 @@ impl ContentFile {
         data.sequence_number <= self.sequence_number
     }
 
-    pub(crate) fn has_no_nan(&self, field_id: i32) -> bool {
-        self.statistics.count(Statistic::Nans, field_id) == Some(0)
-    }
-
     /// What the manifest says of a top-level column.
     pub(crate) fn summary(&self, field_id: i32, kind: &PrimitiveType) -> ColumnBounds {
         // Bounds leave NaN out, though it compares above or below every number.
         let is_float = matches!(kind, PrimitiveType::Float | PrimitiveType::Double);
-        let bounded = !is_float || self.has_no_nan(field_id);
+        let bounded = !is_float || self.statistics.count(Statistic::Nans, field_id) == Some(0);
         let bound = |which| {
             Value::from_bound(self.statistics.bound(which, field_id).filter(|_| bounded)?, kind)
         };

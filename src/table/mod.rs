@@ -21,3 +21,4 @@ pub(crate) use manifest::{Manifest, read_manifest};
 pub(crate) use manifest_list::{ManifestFile, ManifestList, read_manifest_list};
 pub(crate) use metadata::{PartitionField, TableMetadata};
 pub use metadata::{Snapshot, SnapshotRef};
+pub(crate) use schema::reserved_name;

@@ -15,6 +15,13 @@ const MAX_TYPES: usize = 100_000;
 const NESTING_KEYS: [&str; 5] = ["type", "fields", "element", "key", "value"];
 const DEFAULT_KEYS: [&str; 2] = ["initial-default", "write-default"];
 
+const RESERVED_SUFFIX: &str = " (reserved by Iceberg)";
+
+/// A name for a metadata column, such as `_pos`, that no column of a parsed schema has.
+pub(crate) fn reserved_name(name: &str) -> String {
+    format!("{name}{RESERVED_SUFFIX}")
+}
+
 pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
     let mut extent = Extent::default();
     extent.add(json, 0);
@@ -44,6 +51,12 @@ pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
         Error::corrupt(location, format_args!("a schema is invalid: {error}")).caused_by(error)
     })?;
     for field in schema.field_id_to_fields().values() {
+        if field.name.ends_with(RESERVED_SUFFIX) {
+            return Err(Error::unsupported(format!(
+                "the name `{}` is reserved; rename the column",
+                field.name
+            )));
+        }
         let fits = match *field.field_type {
             Type::Primitive(PrimitiveType::Decimal { precision, scale }) => {
                 (1..=38).contains(&precision) && scale <= precision

@@ -102,16 +102,6 @@ async fn a_manifest_or_list_cut_after_its_header_is_reported() {
 }
 
 #[tokio::test]
-async fn a_file_with_other_rows_than_its_entry_records_is_reported() {
-    let mut table = TestTable::new(2, orders());
-    table.append(&table.generate(0..20, &["i"]));
-    table.append(&table.generate(0..3, &["i"]));
-    let files = table.files();
-    fs::copy(files[1].path(), files[0].path()).unwrap();
-    assert_eq!(unless_reported(&session_of(&table).await, files[0].path()).await, None);
-}
-
-#[tokio::test]
 async fn an_equality_delete_file_without_its_key_is_reported() {
     let mut table = TestTable::new(2, orders());
     table.append(&table.generate(0..3, &["i"]));

@@ -1,20 +1,32 @@
 //! Opens a Parquet file: its footer, and its page index on demand.
 
+use std::error::Error as StdError;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parquet::DecodeResult;
-use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{
+    PageIndexPolicy, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataPushDecoder,
+    ParquetMetaDataReader, ParquetStatisticsPolicy,
+};
 
+use super::thrift::{schema_depth, without_dremio_lists};
 use crate::model::{Error, Result};
 use crate::storage::Files;
 use crate::table::ContentFile;
 
-/// How much of a file's end the first request takes. It often holds all of a small file.
+/// A remote file up to this size is fetched whole with its footer.
+const SMALL_REMOTE_FILE: u64 = 1 << 20;
 const REMOTE_TAIL: u64 = 64 << 10;
 const LOCAL_TAIL: u64 = 4 << 10;
 const MAX_FOOTER_BYTES: u64 = 256 << 20;
+/// A list or map takes two of Parquet's levels.
+const MAX_SCHEMA_DEPTH: usize = 100;
+/// The footer's length and the magic number.
+const TRAILER_BYTES: u64 = 8;
 
 struct Footer {
     metadata: Arc<ParquetMetaData>,
@@ -44,13 +56,25 @@ impl Tail {
         (within.end <= self.bytes.len()).then(|| self.bytes.slice(within))
     }
 
-    async fn fetch(files: &Files, location: &str, size: u64) -> Result<Option<Tail>> {
+    /// `None` if no Parquet file ends at `size`.
+    async fn fetch(
+        files: &Files,
+        location: &str,
+        size: u64,
+        wanted: Wanted,
+    ) -> Result<Option<Tail>> {
         const SMALLEST_FILE: u64 = 12;
         if size < SMALLEST_FILE {
             return Ok(None);
         }
-        let start =
-            size.saturating_sub(if files.is_local(location) { LOCAL_TAIL } else { REMOTE_TAIL });
+        let length = match wanted {
+            _ if files.is_local(location) => LOCAL_TAIL,
+            Wanted::RowCount => REMOTE_TAIL,
+            Wanted::Pages if size <= SMALL_REMOTE_FILE => size,
+            // Enough for the footer and the page index of most files.
+            Wanted::Pages => (size / 256).clamp(REMOTE_TAIL, SMALL_REMOTE_FILE),
+        };
+        let start = size.saturating_sub(length);
         match files.try_read_range(location, start..size).await? {
             Some(bytes) if bytes.ends_with(b"PARE") => Err(Error::unsupported(format!(
                 "{location} is encrypted, which is not supported; follow an unencrypted copy"
@@ -61,99 +85,186 @@ impl Tail {
         }
     }
 
-    /// Feeds `decoder` until it has what it wants, fetching what lies before the tail.
-    async fn decode(
-        &mut self,
-        files: &Files,
-        location: &str,
-        file_size: u64,
-        decoder: parquet::errors::Result<ParquetMetaDataPushDecoder>,
-    ) -> Result<(Footer, usize)> {
-        let corrupt = |error| files.corrupt(location, error);
-        let mut decoder = decoder.map_err(corrupt)?;
-        loop {
-            let ranges = match decoder.try_decode().map_err(corrupt)? {
-                DecodeResult::NeedsData(ranges) => ranges,
-                DecodeResult::Data(metadata) => {
-                    let size = metadata.memory_size();
-                    return Ok((Footer { metadata: Arc::new(metadata), file_size }, size));
-                }
-                DecodeResult::Finished => return Err(files.corrupt(location, "it has no footer")),
-            };
-            for range in ranges {
-                if range.start >= range.end
-                    || range.end > file_size
-                    || range.end - range.start > MAX_FOOTER_BYTES
-                {
-                    return Err(files
-                        .corrupt(location, "its footer is misplaced or over 256 MiB, the limit"));
-                }
-                let bytes = match self.get(&range) {
-                    Some(bytes) => bytes,
-                    None => files.read_range(location, range.clone()).await?,
-                };
-                decoder.push_range(range, bytes).map_err(corrupt)?;
-            }
+    /// The footer's bytes. What is missing of them is fetched, with the page index before them.
+    async fn footer(&mut self, files: &Files, location: &str) -> Result<Bytes> {
+        let end = self.start + self.bytes.len() as u64 - TRAILER_BYTES;
+        let length = self
+            .bytes
+            .last_chunk()
+            .map(|&[a, b, c, d, _, _, _, _]| u64::from(u32::from_le_bytes([a, b, c, d])));
+        let misplaced =
+            || files.corrupt(location, "its footer is misplaced or over 256 MiB, the limit");
+        let length =
+            length.filter(|length| *length <= end.min(MAX_FOOTER_BYTES)).ok_or_else(misplaced)?;
+        if end - length < self.start {
+            let index_guess =
+                if files.is_local(location) { 0 } else { SMALL_REMOTE_FILE.min(4 * length) };
+            let start = (end - length).saturating_sub(index_guess);
+            let earlier = files.read_range(location, start..self.start).await?;
+            *self = Tail { start, bytes: [&earlier[..], &self.bytes].concat().into() };
+        }
+        self.get(&(end - length..end)).ok_or_else(misplaced)
+    }
+}
+
+/// What a file is opened for.
+#[derive(Clone, Copy)]
+enum Wanted {
+    RowCount,
+    Pages,
+}
+
+/// Runs a call into the `parquet` crate, which panics on some corrupt input.
+fn guarded<T, E: StdError + Send + Sync + 'static>(
+    files: &Files,
+    location: &str,
+    call: impl FnOnce() -> Result<T, E>,
+) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|error| files.corrupt(location, &error).caused_by(error)),
+        Err(panic) => {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            let cause = ParquetError::General(text.unwrap_or("the decoder panicked").to_owned());
+            Err(files.corrupt(location, "it is not valid Parquet").caused_by(cause))
         }
     }
 }
 
+fn decode_footer(files: &Files, location: &str, bytes: &[u8]) -> Result<ParquetMetaData> {
+    if schema_depth(bytes) > MAX_SCHEMA_DEPTH {
+        return Err(Error::unsupported(format!(
+            "the schema of {location} is nested over {MAX_SCHEMA_DEPTH} deep, the limit; rewrite it"
+        )));
+    }
+    let decode = |bytes: &[u8], statistics| {
+        let options = ParquetMetaDataOptions::new().with_column_stats_policy(statistics);
+        guarded(files, location, || {
+            ParquetMetaDataReader::decode_metadata_with_options(bytes, Some(&options))
+        })
+    };
+    // Neither Dremio's extension nor statistics that do not decode keep the rows from being read.
+    let metadata = decode(bytes, ParquetStatisticsPolicy::KeepAll).or_else(|error| {
+        let repaired = without_dremio_lists(bytes).map_err(|_| error)?;
+        decode(&repaired, ParquetStatisticsPolicy::KeepAll)
+            .or_else(|_| decode(&repaired, ParquetStatisticsPolicy::SkipAll))
+    })?;
+    let mut builder = metadata.into_builder();
+    let mut groups = builder.take_row_groups();
+    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()) {
+        // Some writers say "no dictionary" with an offset of 0.
+        let data = chunk.data_page_offset();
+        if chunk.dictionary_page_offset().is_some_and(|at| at <= 0 || (0 < data && data < at)) {
+            let repaired = chunk.clone().into_builder().set_dictionary_page_offset(None);
+            *chunk = guarded(files, location, || repaired.build())?;
+        }
+        if data < 0 || chunk.compressed_size() < 0 {
+            return Err(files.corrupt(location, "a column has a negative offset or size"));
+        }
+    }
+    Ok(builder.set_row_groups(groups).build())
+}
+
 impl ParquetFile {
     pub async fn open(files: Files, file: &ContentFile) -> Result<Self> {
+        Self::open_for(Wanted::Pages, files, file).await
+    }
+
+    /// As [`open`](Self::open), but fetches little more than the footer.
+    pub async fn open_to_count(files: Files, file: &ContentFile) -> Result<Self> {
+        Self::open_for(Wanted::RowCount, files, file).await
+    }
+
+    async fn open_for(wanted: Wanted, files: Files, file: &ContentFile) -> Result<Self> {
         let location = &file.path;
         let mut tail = Tail::default();
         let load = async {
             files.metrics.footers_read.add(1);
             let mut size = file.size;
-            let mut fetched = Tail::fetch(&files, location, size).await?;
+            let mut fetched = Tail::fetch(&files, location, size, wanted).await?;
             if fetched.is_none() {
                 // Some writers record the wrong size.
                 size = files.size(location).await?;
-                fetched = Tail::fetch(&files, location, size).await?;
+                fetched = Tail::fetch(&files, location, size, wanted).await?;
             }
             tail = fetched
                 .ok_or_else(|| files.corrupt(location, "it does not end in a Parquet footer"))?;
-            let claimed = tail
-                .bytes
-                .last_chunk()
-                .map(|&[a, b, c, d, _, _, _, _]| u32::from_le_bytes([a, b, c, d]));
-            if claimed.is_none_or(|length| u64::from(length) + 8 > size) {
-                return Err(files.corrupt(location, "its footer is longer than the file"));
-            }
-            let decoder = ParquetMetaDataPushDecoder::try_new(size)
-                .map(|decoder| decoder.with_page_index_policy(PageIndexPolicy::Skip));
-            tail.decode(&files, location, size, decoder).await
+            let metadata = decode_footer(&files, location, &tail.footer(&files, location).await?)?;
+            let memory = metadata.memory_size();
+            Ok((Footer { metadata: Arc::new(metadata), file_size: size }, memory))
         };
         let key = files.cache_key(location, "footer");
         let footer =
             files.caches.footers.get_or_load(key, &files.metrics.footer_cache_hits, load).await?;
 
+        // Row groups that agree with neither the footer's total nor the manifest's are damaged.
         let mut groups = footer.metadata.row_groups().iter();
         let rows =
             groups.try_fold(0u64, |sum, group| sum.checked_add(group.num_rows().try_into().ok()?));
-        if rows != Some(file.record_count) {
-            let problem =
-                format!("it does not hold the {} rows that its manifest says", file.record_count);
-            return Err(files.corrupt(location, problem));
+        let total = footer.metadata.file_metadata().num_rows().try_into().ok();
+        match rows.filter(|rows| Some(*rows) == total || *rows == file.record_count) {
+            None => return Err(files.corrupt(location, "its footer's row counts do not add up")),
+            Some(rows) if rows > u32::MAX.into() => {
+                return Err(file.unsupported(&format!("over {} rows long", u32::MAX)));
+            }
+            Some(_) => {}
         }
         let (metadata, size) = (footer.metadata.clone(), footer.file_size);
         Ok(Self { files, location: location.clone(), metadata, size, tail })
     }
 
-    /// Adds the page index to `metadata`, if the file has one.
+    /// Adds the page index to `metadata`, if the file has one that decodes.
     pub async fn load_page_index(&mut self) -> Result<()> {
-        let Self { files, location, metadata, size, tail } = self;
         let load = async {
-            let decoder =
-                ParquetMetaDataPushDecoder::try_new_with_metadata(*size, (**metadata).clone())
-                    .map(|decoder| decoder.with_page_index_policy(PageIndexPolicy::Optional));
-            tail.decode(files, location, *size, decoder).await
+            let metadata = match self.with_page_index().await {
+                Err(Error::Damaged(_)) => self.metadata.clone(),
+                other => Arc::new(other?),
+            };
+            let memory = metadata.memory_size();
+            Ok((Footer { metadata, file_size: self.size }, memory))
         };
-        let key = files.cache_key(location, "page index");
+        let (files, key) = (&self.files, self.files.cache_key(&self.location, "page index"));
         let footer =
             files.caches.footers.get_or_load(key, &files.metrics.footer_cache_hits, load).await?;
-        *metadata = footer.metadata.clone();
+        self.metadata = footer.metadata.clone();
         Ok(())
+    }
+
+    async fn with_page_index(&self) -> Result<ParquetMetaData> {
+        let footer = ParquetMetaData::clone(&self.metadata);
+        let decoder =
+            self.decode(|| ParquetMetaDataPushDecoder::try_new_with_metadata(self.size, footer))?;
+        let mut decoder = decoder.with_page_index_policy(PageIndexPolicy::Optional);
+        loop {
+            let ranges = match self.decode(|| decoder.try_decode())? {
+                DecodeResult::NeedsData(ranges) => ranges,
+                DecodeResult::Data(metadata) => return Ok(metadata),
+                DecodeResult::Finished => return Err(Error::bug("a page index was decoded twice")),
+            };
+            for range in ranges {
+                if range.is_empty()
+                    || range.end > self.size
+                    || range.end - range.start > MAX_FOOTER_BYTES
+                {
+                    return Err(self.corrupt("its page index is misplaced or too large"));
+                }
+                let bytes = match self.tail.get(&range) {
+                    Some(bytes) => bytes,
+                    None => self.files.read_range(&self.location, range.clone()).await?,
+                };
+                self.decode(|| decoder.push_range(range, bytes))?;
+            }
+        }
+    }
+
+    /// Runs a call into the `parquet` crate. Its errors and panics mean that the file is damaged.
+    pub fn decode<T, E: StdError + Send + Sync + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T> {
+        guarded(&self.files, &self.location, call)
     }
 
     /// The bytes in `range`, if they came with the footer.
@@ -161,11 +272,17 @@ impl ParquetFile {
         self.tail.get(range)
     }
 
+    /// The stored size of all its pages.
+    pub fn page_bytes(&self) -> u64 {
+        let chunks = self.metadata.row_groups().iter().flat_map(|group| group.columns());
+        chunks.fold(0u64, |sum, chunk| sum.saturating_add(chunk.byte_range().1)).min(self.size)
+    }
+
     /// The rows of each row group, counted from the start of the file.
     pub fn row_groups(&self) -> Vec<Range<u32>> {
         let mut start = 0;
         let rows = self.metadata.row_groups().iter().map(|group| {
-            // `open` checked these against the record count, which is within `u32`.
+            // `open` checked that their sum is within `u32`.
             let rows = start..start + group.num_rows() as u32;
             start = rows.end;
             rows

@@ -1,8 +1,16 @@
 //! Parquet files.
+//!
+//! `open` chooses the rows, by the footer's `statistics`. `fetch` brings their pages' bytes, each
+//! `chunk` unpacks its pages, and `decode` turns them into batches of a size that fits in memory.
 
+mod chunk;
+mod decode;
+mod fetch;
 mod footer;
-mod pages;
-mod scan;
+mod open;
+mod page_contents;
+mod page_queue;
 mod statistics;
+mod thrift;
 
-pub(crate) use scan::{Batches, FileReader, Selection};
+pub(super) use open::open;

@@ -1,4 +1,6 @@
 //! Drops the row groups and pages of a Parquet file that cannot pass a test.
+//!
+//! Only the file's own statistics count, and those that are missing or unusable rule nothing out.
 
 use std::ops::Range;
 
@@ -11,31 +13,16 @@ use parquet::basic::Type as Physical;
 use roaring::RoaringBitmap;
 
 use super::footer::ParquetFile;
-use crate::format::columns::{FileField, promote};
+use crate::format::convert::promote;
+use crate::format::scan::{Binding, Holds, Tested};
 use crate::model::{ColumnBounds, PruningPredicate, Result, Value};
-
-/// A top-level column that a test reads.
-pub(super) struct Tested<'a> {
-    pub field_id: i32,
-    pub holds: Holds<'a>,
-}
-
-pub(super) enum Holds<'a> {
-    Constant(ColumnBounds),
-    /// A column of the file, read as `data_type`. Bounds leave NaN out, so they may be useless.
-    Stored {
-        column: &'a FileField,
-        data_type: DataType,
-        is_bounded: bool,
-    },
-}
 
 /// What is known of one column, for consecutive ranges of rows.
 type Spans = Vec<(Range<u32>, ColumnBounds)>;
 
 pub(super) struct Pruner<'a> {
     pub test: &'a PruningPredicate,
-    pub columns: Vec<Tested<'a>>,
+    pub binding: &'a Binding,
     pub schema: &'a Schema,
 }
 
@@ -50,9 +37,9 @@ impl Pruner<'_> {
                 let metadata = file.metadata.row_groups();
                 let summaries = summaries(
                     groups.clone(),
-                    converter.row_group_mins(metadata).ok(),
-                    converter.row_group_maxes(metadata).ok(),
-                    converter.row_group_null_counts(metadata).ok(),
+                    file.decode(|| converter.row_group_mins(metadata)).ok(),
+                    file.decode(|| converter.row_group_maxes(metadata)).ok(),
+                    file.decode(|| converter.row_group_null_counts(metadata)).ok(),
                     to,
                 );
                 Ok(summaries)
@@ -76,9 +63,9 @@ impl Pruner<'_> {
             let pages = file.pages(group, leaf, &within)?.unwrap_or_default();
             Ok(summaries(
                 pages.into_iter().map(|page| page.rows).collect(),
-                converter.data_page_mins(bounds, offsets, [&group]).ok(),
-                converter.data_page_maxes(bounds, offsets, [&group]).ok(),
-                converter.data_page_null_counts(bounds, offsets, [&group]).ok(),
+                file.decode(|| converter.data_page_mins(bounds, offsets, [&group])).ok(),
+                file.decode(|| converter.data_page_maxes(bounds, offsets, [&group])).ok(),
+                file.decode(|| converter.data_page_null_counts(bounds, offsets, [&group])).ok(),
                 to,
             ))
         })
@@ -95,10 +82,11 @@ impl Pruner<'_> {
     ) -> Result<()> {
         let descriptor = file.metadata.file_metadata().schema_descr();
         let mut known: Vec<(i32, Spans)> = Vec::new();
-        for Tested { field_id, holds } in &self.columns {
+        for Tested { field_id, holds } in &self.binding.tested {
             let spans = match holds {
                 Holds::Constant(summary) => vec![(within.clone(), summary.clone())],
-                Holds::Stored { column, data_type, is_bounded } => {
+                Holds::Stored { at, data_type } => {
+                    let column = &self.binding.stored[*at];
                     let leaf = column.leaves.start;
                     let converter =
                         StatisticsConverter::try_new(column.field.name(), self.schema, descriptor);
@@ -117,7 +105,7 @@ impl Pruner<'_> {
                         && !chunks.any(|chunk| {
                             chunk.is_min_max_deprecated() && chunk.min_bytes_opt().is_some()
                         });
-                    let bounds = Some(data_type).filter(|_| *is_bounded && is_ordered);
+                    let bounds = Some(data_type).filter(|_| is_ordered);
                     spans(&converter.with_missing_null_counts_as_zero(false), leaf, bounds)?
                 }
             };
@@ -149,16 +137,22 @@ fn summaries(
     nulls: Option<UInt64Array>,
     bounds_type: Option<&DataType>,
 ) -> Spans {
+    // Some writers leave a count of 0 in statistics that they never gathered.
+    let gathered = lower.as_ref().filter(|bounds| bounds.len() == rows.len()).cloned();
+    let is_gathered = |at| gathered.as_ref().is_some_and(|bounds| bounds.is_valid(at));
     let promoted = |bounds: Option<ArrayRef>| {
         promote(&bounds.filter(|b| b.len() == rows.len())?, bounds_type?).ok()
     };
     let (lower, upper, nulls) =
         (promoted(lower), promoted(upper), nulls.filter(|n| n.len() == rows.len()));
+    // Bounds leave NaN out, which is above every number, and a footer does not count it.
+    let upper = upper.filter(|bounds| !bounds.data_type().is_floating());
     let span = |(at, rows): (usize, &Range<u32>)| {
         let bound = |bounds: &Option<ArrayRef>| {
             Value::from_scalar(&ScalarValue::try_from_array(bounds.as_ref()?, at).ok()?)
         };
         let nulls = nulls.as_ref().filter(|nulls| nulls.is_valid(at)).map(|nulls| nulls.value(at));
+        let nulls = nulls.filter(|nulls| *nulls > 0 || is_gathered(at));
         (rows.clone(), ColumnBounds::new(bound(&lower), bound(&upper), nulls, rows.len() as u64))
     };
     rows.iter().enumerate().map(span).collect()

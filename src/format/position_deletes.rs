@@ -1,30 +1,25 @@
 //! Reads position delete files and deletion vectors into bitmaps.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::Int64Type;
+use bytes::{Buf, Bytes};
 use futures::TryStreamExt;
-use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
-use super::{FileReader, RowSet, Selection};
+use super::reader::FileReader;
+use super::reserved::position_delete_fields;
+use super::row_set::RowSet;
+use super::selection::Selection;
 use crate::model::Result;
 use crate::table::{Content, ContentFile};
-use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH as DELETE_PATH_ID;
 
-const DELETE_POSITION_ID: i32 = 2_147_483_545;
 const VECTOR_MAGIC: [u8; 4] = [0xD1, 0xD3, 0x39, 0x64];
 /// More than a bitmap of all positions that a data file may have.
 const MAX_VECTOR_BYTES: u64 = 520 << 20;
-
-pub(super) fn fields() -> Vec<NestedFieldRef> {
-    vec![
-        NestedField::optional(DELETE_PATH_ID, "file_path", PrimitiveType::String.into()).into(),
-        NestedField::optional(DELETE_POSITION_ID, "pos", PrimitiveType::Long.into()).into(),
-    ]
-}
 
 impl FileReader {
     /// The positions that `file` deletes, by the recorded path of their data file.
@@ -35,17 +30,17 @@ impl FileReader {
         let corrupt = |problem| self.files.corrupt(&file.path, problem);
         if let Content::DeletionVector(blob) = &file.content {
             file.check_readable()?;
-            if blob.is_empty() || file.bytes() > MAX_VECTOR_BYTES {
-                return Err(corrupt("a deletion vector is empty or over 520 MiB, the limit"));
-            }
             self.files.metrics.files_read.add(1);
-            let bytes = self.files.read_range(&file.path, blob.clone()).await?;
-            let positions = decode_vector(&bytes, file.record_count).map_err(corrupt)?;
+            let bytes = self.read_vector(&file.path, blob.clone()).await?;
+            let positions = decode_vector(&bytes).map_err(corrupt)?;
             return Ok(file.referenced_file.iter().cloned().zip([positions]).collect());
         }
         let mut deleted: HashMap<String, RoaringBitmap> = HashMap::new();
-        let mut batches =
-            self.scan(file.clone(), RowSet::all(), Arc::new(Selection::new(fields())));
+        let mut batches = self.scan(
+            file.clone(),
+            RowSet::all(),
+            Arc::new(Selection::new(position_delete_fields())),
+        );
         while let Some(batch) = batches.try_next().await? {
             let (paths, positions) =
                 (batch.column(0).as_string::<i32>(), batch.column(1).as_primitive::<Int64Type>());
@@ -64,10 +59,30 @@ impl FileReader {
         }
         Ok(deleted)
     }
+
+    /// The vector that starts where `recorded` does. Its own length goes before the recorded one.
+    async fn read_vector(&self, path: &str, recorded: Range<u64>) -> Result<Bytes> {
+        const LENGTH_BYTES: u64 = 4;
+        const CHECKSUM_BYTES: u64 = 4;
+        let start = recorded.start;
+        let guess = (recorded.end - start).clamp(LENGTH_BYTES, MAX_VECTOR_BYTES);
+        let fetched = match self.files.try_read_range(path, start..start + guess).await? {
+            Some(bytes) => bytes,
+            None => self.files.read_range(path, start..start + LENGTH_BYTES).await?,
+        };
+        let length = LENGTH_BYTES + u64::from(fetched.clone().get_u32()) + CHECKSUM_BYTES;
+        if length > MAX_VECTOR_BYTES {
+            return Err(self.files.corrupt(path, "a deletion vector is over 520 MiB, the limit"));
+        }
+        if length <= fetched.len() as u64 {
+            return Ok(fetched.slice(..length as usize));
+        }
+        self.files.read_range(path, start..start + length).await
+    }
 }
 
 /// Decodes a `deletion-vector-v1` blob: length, magic, a 64-bit Roaring bitmap, checksum.
-fn decode_vector(blob: &[u8], cardinality: u64) -> Result<RoaringBitmap, &'static str> {
+fn decode_vector(blob: &[u8]) -> Result<RoaringBitmap, &'static str> {
     const MALFORMED: &str = "a deletion vector is malformed";
     let (length, rest) = blob.split_first_chunk().ok_or(MALFORMED)?;
     let (body, checksum) = rest.split_last_chunk().ok_or(MALFORMED)?;
@@ -78,9 +93,6 @@ fn decode_vector(blob: &[u8], cardinality: u64) -> Result<RoaringBitmap, &'stati
     }
     let bitmap = body.strip_prefix(&VECTOR_MAGIC).ok_or(MALFORMED)?;
     let positions = RoaringTreemap::deserialize_from(bitmap).map_err(|_| MALFORMED)?;
-    if positions.len() != cardinality {
-        return Err("a deletion vector does not hold as many positions as its manifest says");
-    }
     let low = positions.bitmaps().find(|(high, _)| *high == 0);
     Ok(low.map(|(_, bitmap)| bitmap.clone()).unwrap_or_default())
 }

@@ -1,0 +1,128 @@
+//! Matches a file's columns to the wanted ones by field id, at every depth.
+//!
+//! A field that the file lacks takes its identity partition value, else its initial default,
+//! else NULL. If it is required, that NULL is an error.
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use arrow::error::ArrowError;
+use iceberg::metadata_columns::{RESERVED_FIELD_ID_POS, RESERVED_FIELD_ID_ROW_ID};
+use iceberg::spec::{NestedField, NestedFieldRef, Transform, Type};
+use itertools::Itertools;
+
+use super::constants::{default_value, single};
+use super::convert::{Conversion, Source, is_readable};
+use super::stored::StoredField;
+use crate::model::{Value, arrow_type};
+use crate::table::{Content, ContentFile, Layouts};
+
+/// Matches one file's fields, and gathers the leaf columns to decode.
+pub(super) struct Matcher<'a> {
+    /// Identity partition values by source field id.
+    constants: Vec<(i32, Option<&'a Value>)>,
+    file: &'a ContentFile,
+    pub leaves: Vec<usize>,
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(file: &'a ContentFile, layouts: &'a Layouts) -> Self {
+        let identities = layouts.partition(file).filter(|(field, _)| {
+            file.content == Content::Data && field.transform == Transform::Identity
+        });
+        let constants = identities.filter_map(|(field, value)| Some((field.source_id?, value)));
+        Self { constants: constants.collect(), file, leaves: Vec::new() }
+    }
+
+    /// The stored field that holds the field `id`. A partition value goes before the name mapping.
+    pub fn find(&self, stored: &[StoredField], id: i32) -> Option<usize> {
+        let is_constant = self.constants.iter().any(|(other, _)| *other == id);
+        stored.iter().position(|field| field.id == Some(id) && !(field.is_mapped && is_constant))
+    }
+
+    pub fn sources(
+        &mut self,
+        wanted: &[NestedFieldRef],
+        stored: &[StoredField],
+    ) -> Result<Vec<Source>, ArrowError> {
+        let found = wanted.iter().map(|field| self.find(stored, field.id)).collect_vec();
+        // The decoder gives the chosen columns in the file's order.
+        let decoded = found.iter().flatten().sorted().dedup().collect_vec();
+        let index = |at: usize| decoded.partition_point(|other| **other < at);
+        let source = |(field, found): (&NestedFieldRef, &Option<usize>)| match (field.id, *found) {
+            (RESERVED_FIELD_ID_POS, None) => Ok(Source::Position),
+            (RESERVED_FIELD_ID_ROW_ID, found) => {
+                self.leaves.extend(found.into_iter().flat_map(|at| stored[at].leaves.clone()));
+                Ok(Source::RowId { stored: found.map(index), first: self.file.first_row_id })
+            }
+            (_, Some(at)) => Ok(Source::Column(index(at), self.conversion(field, &stored[at])?)),
+            (_, None) => self.missing(field).map(Source::Constant),
+        };
+        wanted.iter().zip(&found).map(source).collect()
+    }
+
+    fn conversion(
+        &mut self,
+        wanted: &NestedField,
+        stored: &StoredField,
+    ) -> Result<Conversion, ArrowError> {
+        let conversion = match (&*wanted.field_type, stored.field.data_type(), &stored.children[..])
+        {
+            (Type::Struct(record), DataType::Struct(_), children) => {
+                let before = self.leaves.len();
+                let sources = self.sources(record.fields(), children)?;
+                if self.leaves.len() == before {
+                    // Only a stored field tells which structs are NULL.
+                    self.leaves
+                        .extend(children.iter().take(1).flat_map(|child| child.leaves.clone()));
+                }
+                Conversion::Struct(sources)
+            }
+            (Type::List(list), DataType::List(_), [element]) => {
+                Conversion::List(self.conversion(&list.element_field, element)?.into())
+            }
+            (Type::Map(map), DataType::Map(..), [key, value]) => Conversion::Map {
+                key: self.conversion(&map.key_field, key)?.into(),
+                value: self.conversion(&map.value_field, value)?.into(),
+            },
+            (Type::Variant(_), DataType::Struct(parts), _) => {
+                let (Some((metadata, _)), Some((value, _)), 2) =
+                    (parts.find("metadata"), parts.find("value"), parts.len())
+                else {
+                    return Err(ArrowError::SchemaError(format!(
+                        "the variant `{}` is shredded",
+                        wanted.name
+                    )));
+                };
+                self.leaves.extend(stored.leaves.clone());
+                Conversion::Variant { metadata, value }
+            }
+            (kind @ Type::Primitive(_), from, []) if is_readable(from, &arrow_type(kind)) => {
+                self.leaves.extend(stored.leaves.clone());
+                Conversion::Primitive
+            }
+            (kind, from, _) => {
+                return Err(ArrowError::SchemaError(format!(
+                    "`{}` is stored as {from}, which is not a {kind}",
+                    wanted.name
+                )));
+            }
+        };
+        Ok(conversion)
+    }
+
+    /// The value of a field that the file lacks.
+    pub fn missing(&self, field: &NestedField) -> Result<ArrayRef, ArrowError> {
+        let constant = self.constants.iter().find(|(id, _)| *id == field.id);
+        let has_value = constant.is_some() || field.initial_default.is_some();
+        if self.file.content != Content::Data || (field.required && !has_value) {
+            return Err(ArrowError::SchemaError(format!(
+                "it lacks the required column `{}`",
+                field.name
+            )));
+        }
+        match constant {
+            Some((_, value)) => single(field, *value),
+            None => default_value(field, field.initial_default.as_ref()),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Which columns a scan reads, and which rows it may leave out.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use iceberg::spec::NestedFieldRef;
+
+use crate::model::{PruningPredicate, arrow_schema};
+
+/// The columns to read, and a test whose failing rows may be left out.
+#[derive(Clone, Debug)]
+pub(crate) struct Selection {
+    pub fields: Vec<NestedFieldRef>,
+    pub schema: SchemaRef,
+    pub(super) test: PruningPredicate,
+    /// Those of `fields` that `test` reads.
+    pub(super) tested: Vec<NestedFieldRef>,
+}
+
+impl Selection {
+    pub fn new(fields: Vec<NestedFieldRef>) -> Self {
+        Self {
+            schema: arrow_schema(&fields),
+            fields,
+            test: PruningPredicate::ALWAYS,
+            tested: vec![],
+        }
+    }
+
+    /// Gives the string columns that `is_chosen` picks as views into their pages, which saves a copy.
+    pub fn with_views(mut self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let fields =
+            self.schema.fields().iter().map(|field| viewed_if(field, is_chosen(field.name())));
+        self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        self
+    }
+
+    pub(super) fn wants_view(&self, field_id: i32) -> bool {
+        let mut fields = self.fields.iter().zip(self.schema.fields());
+        fields
+            .any(|(field, arrow)| field.id == field_id && *arrow.data_type() == DataType::Utf8View)
+    }
+
+    pub fn with_test(mut self, test: PruningPredicate) -> Self {
+        let ids = test.field_ids();
+        let tested = self
+            .fields
+            .iter()
+            .filter(|field| ids.contains(&field.id) && field.field_type.is_primitive());
+        self.tested = tested.cloned().collect();
+        Self { test, ..self }
+    }
+}
+
+pub(super) fn viewed_if(field: &FieldRef, is_viewed: bool) -> FieldRef {
+    if is_viewed && *field.data_type() == DataType::Utf8 {
+        return Arc::new(Field::clone(field).with_data_type(DataType::Utf8View));
+    }
+    field.clone()
+}

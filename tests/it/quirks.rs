@@ -1,1 +1,0 @@
-//! Tables with the oddities of real writers.

@@ -1,0 +1,135 @@
+//! Manifests and lists that are unusual, or record wrong figures.
+
+use apache_avro::types::Value as Avro;
+use datafusion_iceberg_changes::Error;
+use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
+use iceberg::spec::{Datum, Transform};
+use serde_json::json;
+
+use super::forge::{AvroFile, table_of_ids};
+use crate::bad_input::{FEED, session_of, table_with_deletes};
+use crate::harness::{feed_error, rows};
+use crate::support::{Mode, TestTable, orders};
+
+/// Checks that the feed of a table with every kind of file is the same after `edit`.
+async fn changes_nothing(edit: impl Fn(&mut AvroFile)) {
+    let counts = "SELECT _change_type, count(*) FROM changes('shop_orders', NULL) GROUP BY 1";
+    for version in [2, 3] {
+        let table = table_with_deletes(version);
+        let ctx = session_of(&table).await;
+        let expected = rows(&ctx, FEED).await;
+        AvroFile::edit_all(&table, &edit);
+        assert_eq!(rows(&ctx, FEED).await, expected);
+        assert_eq!(rows(&ctx, counts).await, ["DELETE 6", "INSERT 21"]);
+    }
+}
+
+#[tokio::test]
+async fn fields_without_ids_are_found_by_name() {
+    changes_nothing(|file| file.remove("field-id")).await;
+}
+
+#[tokio::test]
+async fn bzip2_is_unpacked() {
+    changes_nothing(|file| file.is_bzip2 = true).await;
+}
+
+#[tokio::test]
+async fn recorded_counts_and_sizes_decide_nothing() {
+    for number in [-1, 0, 1, 1_000_000, i64::MAX] {
+        changes_nothing(|file| {
+            for name in
+                ["record_count", "file_size_in_bytes", "content_size_in_bytes", "manifest_length"]
+            {
+                file.set(name, &Avro::Long(number));
+            }
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn wrong_path_bounds_lose_no_delete() {
+    for (lower, upper) in [("z", "a"), ("y", "z")] {
+        let mut table = TestTable::new(2, orders());
+        table.append(&table.generate(0..3, &["i"]));
+        let bound = |path| [(RESERVED_FIELD_ID_DELETE_FILE_PATH, Datum::string(path))].into();
+        table.commit(|commit| {
+            commit.delete(Mode::MergeOnRead, "id = 1");
+            commit.edit_entries(|entry| {
+                _ = entry
+                    .referenced_data_file(None)
+                    .lower_bounds(bound(lower))
+                    .upper_bounds(bound(upper))
+            });
+        });
+        let query = "SELECT id, _change_type FROM changes('shop_orders', 'main~1')";
+        assert_eq!(rows(&session_of(&table).await, query).await, ["1 DELETE"]);
+    }
+}
+
+#[tokio::test]
+async fn a_missing_partition_field_is_not_null() {
+    let mut table = TestTable::new(2, orders());
+    table.partition_by(&[("country", Transform::Identity), ("name", Transform::Identity)]);
+    table.append(&table.batch(json!([
+        [1, "Ada", "SE", 10],
+        [2, "Ada", "SE", 20],
+        [3, "Ada", "SE", 30]
+    ])));
+    let mut manifest = AvroFile::read(&table.manifest_paths()[0]);
+    manifest.remove("name_1");
+    manifest.write();
+    table.commit(|commit| {
+        commit.delete(Mode::MergeOnRead, "id = 1");
+        commit.edit_entries(|entry| _ = entry.referenced_data_file(None).lower_bounds([].into()));
+    });
+    table.commit(|commit| commit.update(Mode::CopyOnWrite, "id = 2", &[("amount", "0")]));
+    let query =
+        "SELECT id, amount, _change_type FROM changes('shop_orders', 'main~2') WHERE name = 'Ada'";
+    assert_eq!(
+        rows(&session_of(&table).await, query).await,
+        ["1 10 DELETE", "2 0 INSERT", "2 20 DELETE"]
+    );
+}
+
+/// Six appends of one file each, whose summaries count `extra` files too many.
+fn miscounted(extra: usize) -> TestTable {
+    let mut table = table_of_ids(1);
+    for id in 1..6 {
+        table.append(&table.generate(id..id + 1, &["i"]));
+    }
+    table.publish_edited(|metadata| {
+        for (snapshot, files) in metadata["snapshots"].as_array_mut().unwrap().iter_mut().zip(1..) {
+            snapshot["summary"]["added-data-files"] = json!("1");
+            snapshot["summary"]["total-data-files"] = json!((files + extra).to_string());
+        }
+    });
+    AvroFile::edit_all(&table, |file| file.block_records = 2);
+    table
+}
+
+#[tokio::test]
+async fn a_shortfall_that_the_commits_explain_is_no_cut() {
+    let query = "SELECT id FROM changes('shop_orders', NULL)";
+    assert_eq!(
+        rows(&session_of(&miscounted(1)).await, query).await,
+        ["0", "1", "2", "3", "4", "5"]
+    );
+}
+
+#[tokio::test]
+async fn a_list_cut_between_blocks_is_damage() {
+    for (extra, snapshot, records) in [(0, 5, 4), (1, 5, 4), (0, 5, 2), (1, 3, 2), (0, 0, 0)] {
+        let table = miscounted(extra);
+        let mut list = AvroFile::read(table.manifest_list_path(table.snapshot_ids()[snapshot]));
+        list.records.truncate(records);
+        list.block_records = 2;
+        list.write();
+        let error = feed_error(&session_of(&table).await, FEED).await;
+        assert!(
+            matches!(error, Error::Damaged(_)) && error.to_string().contains("it lists"),
+            "{error}"
+        );
+    }
+}
