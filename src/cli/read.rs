@@ -45,12 +45,16 @@ pub async fn run(args: ReadArgs) -> Result<()> {
     };
     let progress = Progress::new(style.on_terminal || args.exec.is_some());
     let delivery = Delivery::new(feed).with_stop(signals::stop_at_boundary(&ctx)?);
-    match delivery.run(&ctx, &mut WithProgress { sink, progress }).await {
+    let mut sink = WithProgress { sink, progress };
+    match delivery.run(&ctx, &mut sink).await {
         Ok(Ending::Stopped) if !args.follow => Err(Failure::Error(
             "stopped by a signal at a step boundary, before the end of the window".to_owned(),
         )),
         Ok(_) => Ok(()),
-        Err(error) => Err(with_remedy(error, cursor_path.as_deref())),
+        Err(error) => {
+            let reached = sink.cursor().await?.committed.and_then(|cursor| cursor.snapshot_id);
+            Err(with_remedy(error, cursor_path.as_deref(), reached))
+        }
     }
 }
 
@@ -68,13 +72,14 @@ fn feed(args: &ReadArgs) -> Result<ChangeFeed> {
 }
 
 /// Adds the flags and files that the library's message cannot name.
-fn with_remedy(error: Error, cursor: Option<&Path>) -> Failure {
+fn with_remedy(error: Error, cursor: Option<&Path>, reached: Option<i64>) -> Failure {
     if let Error::SchemaChanged { detail, schema_id, changes, .. } = &error
         && changes.iter().any(SchemaChange::needs_acceptance)
     {
-        let remedy = match cursor {
-            Some(_) => format!("run again with --accept-schema {schema_id}"),
-            None => "run again with --from and the last snapshot that was delivered".to_owned(),
+        let remedy = match (cursor, reached) {
+            (Some(_), _) => format!("run again with --accept-schema {schema_id}"),
+            (None, Some(snapshot_id)) => format!("run again with --from {snapshot_id}"),
+            (None, None) => "run again without --from".to_owned(),
         };
         return Failure::SchemaChanged(format!("{detail}\nTo go on: {remedy}."));
     }

@@ -41,6 +41,8 @@ pub struct FeedStep {
     pub schema: SchemaRef,
     /// The table's columns in those rows.
     pub columns: Vec<NestedFieldRef>,
+    /// The ids of the fields by which updates are paired; empty if no key pairs them.
+    pub key_field_ids: Vec<i32>,
     /// The ids of the table's identifier fields, in order.
     pub identifier_field_ids: Vec<i32>,
     /// How `columns` differ from those of the step before.

@@ -25,7 +25,8 @@ use super::resume::{
 use super::schema_changes::{changes_since, check_accepted};
 use crate::exec::{Ordered, PlannedFeed};
 use crate::model::{
-    Bound, ChangesOptions, Error, Label, Result, SchemaChange, one_of, printable, relabelled,
+    Bound, ChangesOptions, Error, Label, Pairing, Result, SchemaChange, one_of, printable,
+    relabelled,
 };
 use crate::plan::{DeltaPlan, Step};
 use crate::request::{BoundFeed, Bounds, Window};
@@ -241,6 +242,10 @@ impl FeedReader {
         Ok(FeedStep {
             schema: window.schema.clone(),
             columns: window.bound.output.columns.clone(),
+            key_field_ids: match &window.bound.output.pairing {
+                Pairing::Key(ids) => ids.clone(),
+                Pairing::None | Pairing::RowId => Vec::new(),
+            },
             identifier_field_ids: table_schema.identifier_field_ids().sorted().collect(),
             schema_changes,
             is_reload: self.is_reloading,

@@ -15,10 +15,16 @@ const ROWS_WORTH_A_THREAD: usize = 1024;
 /// Appends the lines of a batch to a buffer.
 pub(super) type EncodeLines = fn(&RecordBatch, &mut Vec<u8>) -> Result<()>;
 
+struct Job {
+    batch: RecordBatch,
+    /// Empty. It comes back with the batch's lines.
+    buffer: Vec<u8>,
+}
+
 pub(super) struct LineWriter {
     encode: EncodeLines,
     /// Batches go to each in turn.
-    workers: Vec<Worker<(RecordBatch, Vec<u8>), Vec<u8>>>,
+    workers: Vec<Worker<Job, Vec<u8>>>,
     /// How many answers have been written.
     written: usize,
     backlog: Backlog,
@@ -38,11 +44,12 @@ impl LineWriter {
             return self.write_buffer(out, buffer);
         }
         if self.workers.is_empty() {
-            let work = move |(batch, mut buffer)| encode(&batch, &mut buffer).map(|()| buffer);
+            let work =
+                move |Job { batch, mut buffer }| encode(&batch, &mut buffer).map(|()| buffer);
             self.workers = (0..cores()).map(|_| Worker::spawn(work)).collect::<Result<_>>()?;
         }
         let turn = (self.written + self.backlog.len()) % self.workers.len();
-        self.workers[turn].send((batch.clone(), buffer))?;
+        self.workers[turn].send(Job { batch: batch.clone(), buffer })?;
         self.backlog.push(batch);
         self.write_answers(out, 2 * self.workers.len())
     }
@@ -128,7 +135,7 @@ impl<'a> RowTemplate<'a> {
 }
 
 /// Compares bytes, so `0.0` and `-0.0` differ.
-fn has_one_value(column: &dyn Array) -> bool {
+pub(super) fn has_one_value(column: &dyn Array) -> bool {
     let is_flat = column.data_type().is_primitive() || column.data_type().is_string();
     if !is_flat || column.null_count() > 0 || column.len() < 2 {
         return false;

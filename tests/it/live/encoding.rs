@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, Date32Array, Float32Array, Float64Array, Int64Array, RecordBatch, StringArray,
-    StructArray,
+    ArrayRef, Date32Array, Float32Array, Float64Array, Int32Array, Int64Array, RecordBatch,
+    StringArray, StructArray, TimestampMicrosecondArray,
 };
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, TimeUnit};
 use arrow::util::display::array_value_to_string;
+use bytes::Bytes;
 use datafusion_iceberg_changes::{BatchWriter, Error, OutputFormat, OutputStyle};
 use itertools::Itertools;
+use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::basic::Compression;
+use parquet::file::metadata::PageIndexPolicy;
 use rand::prelude::*;
 use serde_json::Value;
 
@@ -154,6 +158,36 @@ fn parquet_goes_on_in_a_second_row_group() {
     let read = from_parquet(&encode(OutputFormat::Parquet, &batches)).unwrap();
     let whole = |batches: &[RecordBatch]| concat_batches(&read[0].schema(), batches).unwrap();
     assert!(whole(&read) == whole(&batches));
+}
+
+#[test]
+fn parquet_keeps_constant_and_incompressible_columns_whole() {
+    let mut random = StdRng::seed_from_u64(0);
+    let batch = |(rows, late): (usize, i64)| {
+        let hashes = (0..rows).map(|_| format!("{:032x}", random.random::<u128>()));
+        let columns: [(_, ArrayRef); 6] = [
+            ("hash", Arc::new(StringArray::from_iter_values(hashes))),
+            ("text", Arc::new(StringArray::from(vec!["INSERT"; rows]))),
+            ("int", Arc::new(Int32Array::from_value(-3, rows))),
+            ("long", Arc::new(Int64Array::from_value(i64::MAX, rows))),
+            ("time", Arc::new(TimestampMicrosecondArray::from_value(5, rows).with_timezone("UTC"))),
+            ("late", Arc::new(Int64Array::from_value(late, rows))),
+        ];
+        RecordBatch::try_from_iter(columns).unwrap()
+    };
+    let batches = [(5000, 1), (1, 1), (9000, 1), (2, 2)].map(batch);
+    let whole = concat_batches(&batches[0].schema(), &batches).unwrap();
+    let file = Bytes::from(encode(OutputFormat::Parquet, &batches));
+    let indexed = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Required);
+    let reader = ParquetRecordBatchReaderBuilder::try_new_with_options(file, indexed).unwrap();
+    let chunks = reader.metadata().row_group(0).columns();
+    assert_eq!(chunks[0].compression(), Compression::UNCOMPRESSED);
+    assert_eq!(chunks[5].compression(), Compression::SNAPPY);
+    assert_eq!(chunks[1].statistics().unwrap().max_bytes_opt(), Some(&b"INSERT"[..]));
+
+    let read: Vec<_> = reader.with_offset(70).build().unwrap().try_collect().unwrap();
+    let read = concat_batches(&whole.schema(), &read).unwrap();
+    assert!(read == whole.slice(70, whole.num_rows() - 70));
 }
 
 #[test]

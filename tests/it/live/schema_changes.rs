@@ -195,7 +195,7 @@ fn a_column_that_comes_back_with_its_values_needs_a_reload() {
 
 #[test]
 fn a_follower_without_a_cursor_stops_with_a_complete_file() {
-    let ((mut table, _), home) = (three_commits(2), Home::new());
+    let ((mut table, [.., third]), home) = (three_commits(2), Home::new());
     let mut command =
         home.command(&["read", table.path(), "-f", "--poll-interval=10ms", "--format=parquet"]);
     let follower = super::command::Running::start(
@@ -205,6 +205,7 @@ fn a_follower_without_a_cursor_stops_with_a_complete_file() {
     rename(&mut table, 1, "client");
     insert(&mut table, 3);
     let stopped = follower.wait();
+    stopped.fails(4, &format!("--from {third}"));
     stopped.fails(4, "`name` was renamed to `client`");
     assert_eq!(
         from_parquet(&stopped.stdout).unwrap().iter().map(RecordBatch::num_rows).sum::<usize>(),
@@ -215,7 +216,8 @@ fn a_follower_without_a_cursor_stops_with_a_complete_file() {
 #[tokio::test]
 async fn a_stream_names_the_changes_and_can_follow_a_swap_by_field_id() {
     let (mut table, _) = three_commits(2);
-    let feed = ChangeFeed::new(TableSource::path(table.path()), ChangesOptions::new());
+    let options = ChangesOptions::new().with_key(["id"]);
+    let feed = ChangeFeed::new(TableSource::path(table.path()), options);
     let read = async |feed: ChangeFeed| feed.stream(&session()).try_collect::<Vec<_>>().await;
     let Some(FeedEvent::End(cursor)) = read(feed.clone()).await.unwrap().pop() else { panic!() };
     let feed = feed.with_cursor(cursor);
@@ -236,6 +238,7 @@ async fn a_stream_names_the_changes_and_can_follow_a_swap_by_field_id() {
     assert!(matches!(by_name, Err(Error::NeedsFullReload(_))), "{by_name:?}");
     let events = read(feed.with_accepted_schema(AcceptSchema::ByFieldId)).await.unwrap();
     let FeedEvent::Begin(step) = &events[1] else { panic!("{events:?}") };
+    assert_eq!(step.key_field_ids, [1]);
     assert_eq!(
         step.schema_changes.iter().join("; "),
         "`name` was renamed to `country`; `country` was renamed to `name`"
@@ -257,7 +260,7 @@ fn field_ids(field: &Field) -> Vec<i32> {
 fn arrow_and_parquet_carry_field_ids_at_every_depth() {
     let (mut table, _) = three_commits(2);
     table.evolve(|fields| fields.push(stops([text(9, "city")])));
-    table.append(&table.batch(json!([[3, "Cy", "SE", 30, [{"home": {"city": "Umeå"}}, null]]])));
+    table.append(&table.batch(json!([[3, "Cy", "SE", 30, [{"home": ["Umeå"]}, null]]])));
     let all = (1..=9).collect_vec();
     let query = format!(
         "SELECT stops AS s, id + 1, amount FROM changes('{}', NULL) c WHERE id > 0 ORDER BY id LIMIT 9",

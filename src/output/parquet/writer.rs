@@ -1,49 +1,45 @@
-//! The `parquet` format. The columns of a row group are encoded on several threads.
+//! Writes a file, with the columns of each row group encoded on several threads.
 //!
 //! Memory is one encoded row group, and a few batches.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{FieldRef, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use itertools::Itertools;
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{
-    ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves,
-};
-use parquet::basic::Compression;
 use parquet::errors::ParquetError;
-use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 
-use super::failure::{cannot_write, parquet_failed};
-use super::worker::{Backlog, Worker, cores};
+use super::column::{Chunk, ColumnEncoder};
+use super::properties;
 use crate::model::{Error, Result};
+use crate::output::failure::{cannot_write, parquet_failed};
+use crate::output::worker::{Backlog, Worker, cores};
 
 const ROW_GROUP_ROWS: usize = 1 << 20;
 const ROW_GROUP_BYTES: usize = 64 << 20;
 const MOST_WAITING_BATCHES: usize = 8;
 
-pub(super) struct ParquetWriter<W: Write + Send> {
+pub(in crate::output) struct ParquetWriter<W: Write + Send> {
     file: SerializedFileWriter<W>,
-    factory: ArrowRowGroupWriterFactory,
     schema: SchemaRef,
     row_group: Option<RowGroup>,
 }
 
 impl<W: Write + Send> ParquetWriter<W> {
     pub fn new(out: W, schema: SchemaRef) -> Result<Self> {
-        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
-        let (file, factory) = ArrowWriter::try_new(out, schema.clone(), Some(properties))
-            .and_then(ArrowWriter::into_serialized_writer)
-            .map_err(parquet_failed)?;
-        Ok(ParquetWriter { file, factory, schema, row_group: None })
+        let (file, _) =
+            ArrowWriter::try_new(out, schema.clone(), Some(properties::defaults().build()))
+                .and_then(ArrowWriter::into_serialized_writer)
+                .map_err(parquet_failed)?;
+        Ok(ParquetWriter { file, schema, row_group: None })
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let mut row_group = match self.row_group.take() {
             Some(row_group) => row_group,
-            None => RowGroup::new(self.columns()?)?,
+            None => RowGroup::new(self.columns(batch)?)?,
         };
         row_group.write(batch)?;
         if row_group.rows >= ROW_GROUP_ROWS || row_group.encoded_bytes >= ROW_GROUP_BYTES {
@@ -62,35 +58,38 @@ impl<W: Write + Send> ParquetWriter<W> {
         self.file.inner_mut().flush().map_err(cannot_write)
     }
 
-    fn columns(&self) -> Result<Vec<Column>> {
-        let column = |(index, field): (usize, &FieldRef)| Column {
-            index,
-            field: field.clone(),
-            leaves: Vec::new(),
-        };
-        let mut columns = self.schema.fields().iter().enumerate().map(column).collect_vec();
-        let writers = self.factory.create_column_writers(self.file.flushed_row_groups().len());
-        for (leaf, writer) in writers.map_err(parquet_failed)?.into_iter().enumerate() {
-            columns[self.file.schema_descr().get_column_root_idx(leaf)].leaves.push(writer);
-        }
-        Ok(columns)
+    /// The encoders of a row group that starts with `first`.
+    fn columns(&self, first: &RecordBatch) -> Result<Vec<ColumnEncoder>> {
+        // Only a file's writer makes column writers, and its properties are fixed.
+        let (_, factory) = ArrowWriter::try_new(
+            io::sink(),
+            self.schema.clone(),
+            Some(properties::suited_to(first)?),
+        )
+        .and_then(ArrowWriter::into_serialized_writer)
+        .map_err(parquet_failed)?;
+        let writers = factory.create_column_writers(self.file.flushed_row_groups().len());
+        let roots = (0..).map(|leaf| self.file.schema_descr().get_column_root_idx(leaf));
+        let leaves = writers.map_err(parquet_failed)?.into_iter().zip(roots);
+        let columns = leaves.map(|(writer, root)| (root, writer)).into_group_map().into_iter();
+        let encoders = columns.map(|(index, leaves)| {
+            ColumnEncoder::new(index, self.schema.fields()[index].clone(), leaves, first)
+        });
+        encoders.try_collect().map_err(parquet_failed)
     }
 
     fn append(&mut self, row_group: RowGroup) -> Result<()> {
-        let chunks = row_group.close()?;
+        let (chunks, leaves) = (row_group.close()?, self.file.schema_descr().columns().to_vec());
         let mut writer = self.file.next_row_group().map_err(parquet_failed)?;
-        for (_, chunk) in chunks {
-            chunk.append_to_row_group(&mut writer).map_err(parquet_failed)?;
+        for (chunk, leaf) in chunks.into_iter().zip(leaves) {
+            let appended = match chunk {
+                Chunk::Encoded(chunk) => chunk.append_to_row_group(&mut writer),
+                Chunk::Constant(run) => run.append_to(&mut writer, leaf),
+            };
+            appended.map_err(parquet_failed)?;
         }
         writer.close().map(drop).map_err(parquet_failed)
     }
-}
-
-/// A top-level column of one row group.
-struct Column {
-    index: usize,
-    field: FieldRef,
-    leaves: Vec<ArrowColumnWriter>,
 }
 
 enum Job {
@@ -101,31 +100,19 @@ enum Job {
 enum Answer {
     /// The size of the worker's columns so far.
     EncodedBytes(usize),
-    /// Each with the index of its top-level column.
-    Chunks(Vec<(usize, ArrowColumnChunk)>),
+    /// The chunks of each column, with its place in the schema.
+    Chunks(Vec<(usize, Vec<Chunk>)>),
 }
 
-fn work(columns: &mut Vec<Column>, job: Job) -> Result<Answer, ParquetError> {
+fn work(columns: &mut Vec<ColumnEncoder>, job: Job) -> Result<Answer, ParquetError> {
     match job {
         Job::Encode(batch) => {
-            let mut bytes = 0;
-            for Column { index, field, leaves } in columns {
-                let values = compute_leaves(field, batch.column(*index))?;
-                for (leaf, values) in leaves.iter_mut().zip(values) {
-                    leaf.write(&values)?;
-                    bytes += leaf.get_estimated_total_bytes();
-                }
-            }
-            Ok(Answer::EncodedBytes(bytes))
+            columns.iter_mut().try_for_each(|column| column.write(&batch))?;
+            Ok(Answer::EncodedBytes(columns.iter().map(ColumnEncoder::encoded_bytes).sum()))
         }
         Job::Close => {
-            let mut chunks = Vec::new();
-            for column in columns.drain(..) {
-                for leaf in column.leaves {
-                    chunks.push((column.index, leaf.close()?));
-                }
-            }
-            Ok(Answer::Chunks(chunks))
+            let closed = columns.drain(..).map(|column| Ok((column.index, column.close()?)));
+            closed.try_collect().map(Answer::Chunks)
         }
     }
 }
@@ -139,7 +126,7 @@ struct RowGroup {
 }
 
 impl RowGroup {
-    fn new(columns: Vec<Column>) -> Result<Self> {
+    fn new(columns: Vec<ColumnEncoder>) -> Result<Self> {
         // Columns differ in cost, which more threads than cores even out.
         let threads = (3 * cores()).min(16);
         let shares = columns.into_iter().into_group_map_by(|column| column.index % threads);
@@ -169,7 +156,7 @@ impl RowGroup {
     }
 
     /// The chunks, in the order of the schema.
-    fn close(self) -> Result<Vec<(usize, ArrowColumnChunk)>> {
+    fn close(self) -> Result<Vec<Chunk>> {
         for worker in &self.workers {
             worker.send(Job::Close)?;
         }
@@ -183,6 +170,6 @@ impl RowGroup {
             }
         }
         chunks.sort_by_key(|(column, _)| *column);
-        Ok(chunks)
+        Ok(chunks.into_iter().flat_map(|(_, leaves)| leaves).collect())
     }
 }
