@@ -7,7 +7,6 @@ mod commands;
 mod failure;
 mod log;
 mod progress;
-mod pyiceberg;
 mod query;
 mod read;
 mod session;

@@ -17,6 +17,7 @@ pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
     let stores = Arc::new(resolver(args)?.stores()?);
     let mut builder = RuntimeEnvBuilder::new().with_object_store_registry(stores);
     if let Some(limit) = args.memory_limit.or_else(default_memory_limit) {
+        tracing::debug!(memory_limit = limit);
         builder = builder.with_memory_limit(limit, 1.0);
     }
     Ok(builder.build_arc()?)

@@ -204,3 +204,32 @@ impl Files {
             .map_err(|error| Error::unavailable("the runtime is shutting down").caused_by(error))?
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
+    use futures::FutureExt;
+    use object_store::ObjectStoreExt;
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn requests_wait_for_their_turn_and_none_keeps_it_while_unpolled() {
+        let (store, stores) = (InMemory::new(), DefaultObjectStoreRegistry::new());
+        store.put(&"file".into(), vec![7; 1000].into()).await.unwrap();
+        stores.register_store(&"memory://b".parse().unwrap(), Arc::new(store));
+        let files = Files::new(Backend::Stores(Arc::new(stores)), Arc::default());
+        let turns = &files.caches.remote_requests;
+        let all_turns = turns.acquire_many(turns.available_permits() as u32).await.unwrap();
+
+        let ranges = (0..1000).map(|at| at..at + 1).collect();
+        let mut paused = files.read_ranges("memory://b/file", ranges).boxed();
+        assert!(tokio::time::timeout(Duration::from_millis(10), &mut paused).await.is_err());
+        drop(all_turns);
+        assert_eq!(files.size("memory://b/file").await.unwrap(), 1000);
+        assert_eq!(paused.await.unwrap().concat(), [7; 1000]);
+    }
+}

@@ -40,13 +40,17 @@ fn orders_name() -> TableIdent {
 
 /// A catalog that has `table` as `shop.orders`.
 async fn catalog_of(table: &TestTable) -> Arc<dyn Catalog> {
+    Arc::new(memory_catalog(table).await)
+}
+
+async fn memory_catalog(table: &TestTable) -> impl Catalog + use<> {
     let properties = HashMap::from([(MEMORY_CATALOG_WAREHOUSE.into(), table.path().into())]);
     let builder =
         MemoryCatalogBuilder::default().with_storage_factory(Arc::new(LocalFsStorageFactory));
     let catalog = builder.load("lake", properties).await.unwrap();
     catalog.create_namespace(orders_name().namespace(), HashMap::new()).await.unwrap();
     catalog.register_table(&orders_name(), table.metadata_path()).await.unwrap();
-    Arc::new(catalog)
+    catalog
 }
 
 /// Adds a column and commits id 7 with a value in it.
@@ -251,4 +255,100 @@ async fn a_plan_survives_serialisation() {
     let plan: DeltaPlan = serde_json::from_value(json.clone()).unwrap();
     assert_eq!((plan.to, plan.steps.len()), (table.head(), 1));
     assert_eq!(serde_json::to_value(plan).unwrap(), json);
+}
+
+/// Renames the metadata files as a catalog's writer would have named them, and drops the hint.
+pub fn name_as_a_catalog_does(table: &TestTable) {
+    fs::remove_file(hint(table)).unwrap();
+    for file in fs::read_dir(format!("{}/metadata", table.path())).unwrap() {
+        let path = file.unwrap().path();
+        let name = path.file_name().unwrap().to_str().unwrap();
+        if let Some(version) =
+            name.strip_prefix('v').and_then(|rest| rest.strip_suffix(".metadata.json"))
+        {
+            fs::rename(&path, path.with_file_name(format!("{version:0>5}-a.metadata.json")))
+                .unwrap();
+        }
+    }
+}
+
+async fn head_of(source: &TableSource, ctx: &SessionContext) -> Result<Option<i64>, Error> {
+    Ok(source.load(&ctx.state()).await?.current_snapshot().map(|snapshot| snapshot.snapshot_id))
+}
+
+#[tokio::test]
+async fn a_file_that_only_a_catalog_could_vouch_for_is_read_if_hinted_or_on_request() {
+    let (table, ctx) = (table(), session());
+    name_as_a_catalog_does(&table);
+    let source = || TableSource::path(table.path());
+    for stale_hint in [None, Some("00002-a.metadata.json"), Some("2"), Some("")] {
+        stale_hint.inspect(|text| fs::write(hint(&table), text).unwrap());
+        let error = head_of(&source(), &ctx).await.unwrap_err();
+        assert!(matches!(error, Error::InvalidRequest(_)), "{error:?}");
+        for part in ["00003-a.metadata.json", "catalog", "--guess-version"] {
+            assert!(error.to_string().contains(part), "{error}");
+        }
+        assert_eq!(head_of(&source().with_guess_version(true), &ctx).await.unwrap(), table.head());
+    }
+    for text in ["00003-a", "00003-a.metadata.json\n", "3"] {
+        fs::write(hint(&table), text).unwrap();
+        assert_eq!(head_of(&source(), &ctx).await.unwrap(), table.head(), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_version_that_is_still_being_written_is_not_current_yet() {
+    let (mut table, ctx) = (table(), session());
+    fs::remove_file(hint(&table)).unwrap();
+    let (source, before) = (TableSource::path(table.path()), table.head());
+    assert_eq!(head_of(&source, &ctx).await.unwrap(), before);
+
+    table.append(&table.generate(7..8, &["i"]));
+    fs::remove_file(hint(&table)).unwrap();
+    let whole = fs::read(table.metadata_path()).unwrap();
+    for length in [0, whole.len() / 2] {
+        fs::write(table.metadata_path(), &whole[..length]).unwrap();
+        assert_eq!(head_of(&source, &ctx).await.unwrap(), before);
+        // One that has seen no earlier version cannot tell it from damage, except by its age.
+        let newcomer = TableSource::path(table.path());
+        assert!(head_of(&newcomer, &ctx).await.unwrap_err().is_retryable());
+        let file = fs::File::options().write(true).open(table.metadata_path()).unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert!(matches!(head_of(&newcomer, &ctx).await, Err(Error::Damaged(_))));
+    }
+    fs::write(table.metadata_path(), whole).unwrap();
+    assert_eq!(head_of(&source, &ctx).await.unwrap(), table.head());
+}
+
+#[tokio::test]
+async fn metadata_that_is_kept_outside_the_table_does_not_move_its_data() {
+    let (mut table, ctx) = (table(), session());
+    let elsewhere = tempfile::tempdir().unwrap();
+    for name in ["metadata", "orders"] {
+        let folder = elsewhere.path().join(name).to_str().unwrap().to_owned();
+        table.publish_edited(|metadata| {
+            metadata["properties"] =
+                serde_json::json!({ "write.metadata.path": format!("file://{folder}") });
+        });
+        fs::create_dir(&folder).unwrap();
+        let file = format!("{folder}/v9.metadata.json");
+        fs::copy(table.metadata_path(), &file).unwrap();
+        assert_eq!(last_commit(&ctx, &file).await, LAST_COMMIT);
+        assert_eq!(last_commit(&ctx, &folder).await, LAST_COMMIT);
+    }
+}
+
+#[tokio::test]
+async fn a_catalog_is_taken_as_its_own_type_and_named_in_any_case() {
+    let (table, ctx) = (table(), session());
+    let catalog = Arc::new(memory_catalog(&table).await);
+    register_catalog(&ctx, "Lake", catalog.clone());
+    assert_eq!(rows(&ctx, "SELECT id FROM Lake.shop.orders").await, ["0", "2"]);
+    let source = TableSource::catalog(catalog, orders_name());
+    assert_eq!(head_of(&source, &ctx).await.unwrap(), table.head());
+
+    // Its `FileIO` tells that a file is missing only in words.
+    fs::remove_file(table.files()[0].path()).unwrap();
+    let error = feed_error(&ctx, "SELECT name FROM changes('LAKE.shop.orders', NULL)").await;
+    assert!(matches!(error, Error::Damaged(_)), "{error:?}");
 }

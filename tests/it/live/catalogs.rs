@@ -261,5 +261,122 @@ fn pyicebergs_auth_section_is_understood_or_refused() {
         format!("{{client_id: me, client_secret: pass, token_url: '{}/login'}}", catalog.url());
     log(&format!("auth: {{type: oauth2, oauth2: {oauth}}}")).text();
     assert_eq!(sent(), "Bearer issued");
+    let login = catalog.requests().into_iter().find(|request| request.target == "/login").unwrap();
+    assert_eq!(login.header("authorization"), "Basic bWU6cGFzcw==");
+    assert_eq!(login.body, "grant_type=client_credentials");
     log("rest.sigv4-enabled: true").fails(1, "sigv4 authentication is not supported");
+}
+
+#[test]
+fn a_catalogs_name_matches_in_any_letter_case() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    sqlite_catalog(&home, &table);
+    in_sqlite(&home, "UPDATE iceberg_tables SET catalog_name = 'Prod'");
+    let home = home.with_variable("PYICEBERG_CATALOG__PROD__URI", "sqlite:///catalog.db?timeout=9");
+    for name in ["Prod", "prod", "PROD"] {
+        assert_eq!(
+            changes(&home.run(&["read", &format!("{name}.shop.orders")]).json()),
+            THREE_COMMITS
+        );
+        let query = format!(
+            "SELECT id FROM changes('{name}.shop.orders', NULL)
+             UNION ALL SELECT id FROM {name}.shop.orders UNION ALL SELECT id FROM \"{name}\".shop.orders"
+        );
+        assert_eq!(home.run(&["sql", &query]).json().len(), 7, "{name}");
+    }
+
+    in_sqlite(&home, "INSERT INTO iceberg_tables VALUES ('PROD', 'shop', 'orders', 'other')");
+    home.run(&["log", "prod.shop.orders"]).fails(1, "the catalogs PROD and Prod");
+    assert_eq!(home.run(&["log", "shop.orders", "--catalog=Prod"]).json().len(), 3);
+}
+
+#[test]
+fn a_sql_catalog_is_never_written_and_its_views_are_no_tables() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    let log = |name: &str| {
+        home.run(&["log", name, "--catalog=prod", "--property=uri=jdbc:sqlite:catalog.db"])
+    };
+    in_sqlite(&home, "CREATE TABLE other (id INT)");
+    let before = std::fs::read(home.path("catalog.db")).unwrap();
+    log("shop.orders").fails(1, "no such table: iceberg_tables");
+    assert_eq!(std::fs::read(home.path("catalog.db")).unwrap(), before);
+
+    sqlite_catalog(&home, &table);
+    in_sqlite(
+        &home,
+        "ALTER TABLE iceberg_tables ADD COLUMN iceberg_type VARCHAR(5);
+         INSERT INTO iceberg_tables VALUES ('prod', 'shop', 'sales', 'view.json', 'VIEW')",
+    );
+    assert_eq!(log("shop.orders").json().len(), 3);
+    log("shop.sales").fails(1, "no table `shop.sales`; valid: orders");
+}
+
+#[test]
+fn a_slip_in_a_property_or_a_catalogs_name_gets_a_suggestion() {
+    let ((table, _), home) = (three_commits(2), Home::new());
+    sqlite_catalog(&home, &table);
+    for (typed, meant) in
+        [("url", "uri"), ("s3.endpont", "s3.endpoint"), ("s3.access_key_id", "s3.access-key-id")]
+    {
+        let flag = format!("--property={typed}=x");
+        home.run(&["log", table.path(), &flag]).fails(1, &format!("did you mean `{meant}`"));
+    }
+    home.run(&["log", table.path(), "--property=py-io-impl=x", "--property=s3.signer=x"]).text();
+
+    for default in ["", "default-catalog: prod\n"] {
+        home.write(
+            ".pyiceberg.yaml",
+            &format!("{default}catalog:\n  prod:\n    uri: sqlite:///catalog.db\n"),
+        );
+        home.run(&["log", "prd.shop.orders"]).fails(1, "did you mean `prod`");
+        for from in ["prd.shop.orders", "changes('prd.shop.orders', NULL)"] {
+            home.run(&["sql", &format!("SELECT * FROM {from}")]).fails(1, "did you mean `prod`");
+        }
+    }
+    in_sqlite(&home, "UPDATE iceberg_tables SET table_namespace = 'prd.' || table_namespace");
+    assert_eq!(
+        home.run(&["sql", "SELECT * FROM changes('prd.shop.orders', NULL)"]).json().len(),
+        5
+    );
+}
+
+#[test]
+fn guess_version_applies_to_every_way_of_naming_a_folder() {
+    let (home, folder) = (Home::new(), fixture("pyiceberg_writer"));
+    let (named, query) =
+        (format!("--table=t={folder}"), format!("SELECT * FROM snapshots('{folder}')"));
+    for args in [
+        &["log", &folder][..],
+        &["log", "t", &named],
+        &["sql", "SELECT * FROM t", &named],
+        &["sql", &query],
+    ] {
+        home.run(args).fails(1, "--guess-version");
+        assert!(!home.run(&[args, &["--guess-version"]].concat()).json().is_empty());
+    }
+}
+
+#[test]
+fn vended_settings_replace_the_users_as_a_set() {
+    let store = Server::start(Response::fixture_object);
+    let catalog = Server::start(|request| {
+        let mut config = keys("vended");
+        config["client.region"] = "eu-west-1".into();
+        config["s3.path-style-access"] = true.into();
+        Response::catalog(request, json!({ "config": config, "storage-credentials": null }))
+    });
+    let own = "s3.region: us-west-2, s3.access-key-id: own, s3.secret-access-key: x, s3.session-token: own";
+    rest_home(&catalog, &store, own).run(&["read", "prod.shop.orders"]).text();
+    let request = store.requests().pop().unwrap();
+    let signature = request.header("authorization");
+    assert!(signature.contains("=vended/") && signature.contains("/eu-west-1/"), "{signature}");
+    assert_eq!(request.header("x-amz-security-token"), "");
+}
+
+#[test]
+fn the_command_has_a_memory_limit_by_default() {
+    let log =
+        Home::new().with_variable("RUST_LOG", "iceberg_changes=debug").run(&["sql", "SELECT 1"]);
+    let limit = log.stderr.split_once("memory_limit=").unwrap().1.split_whitespace().next();
+    assert!(limit.unwrap().parse::<u64>().unwrap() > 16 << 20);
 }

@@ -7,7 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::UNIX_EPOCH;
 
+use itertools::Itertools;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -27,6 +29,11 @@ pub struct Request {
 impl Request {
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", String::as_str)
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<String> {
+        let mut pairs = url::form_urlencoded::parse(self.target.split_once('?')?.1.as_bytes());
+        pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
     }
 }
 
@@ -52,6 +59,11 @@ impl Response {
         Response { status, headers: String::new(), body: body.to_string().into(), fault: None }
     }
 
+    pub fn with_header(mut self, name: &str, value: &str) -> Self {
+        self.headers += &format!("{name}: {value}\r\n");
+        self
+    }
+
     pub fn with_fault(self, fault: Option<Fault>) -> Self {
         match fault {
             Some(Fault::Fail) => Response::new(503, "<Error><Code>SlowDown</Code></Error>"),
@@ -61,6 +73,13 @@ impl Response {
 
     /// A GET or HEAD of `/BUCKET/KEY`, as S3, GCS and Azure all answer it, from the folder `root`.
     pub fn object(root: &Path, request: &Request) -> Self {
+        if let Some(prefix) = request.parameter("prefix") {
+            return Response::listing(
+                root,
+                &prefix,
+                &request.parameter("start-after").unwrap_or_default(),
+            );
+        }
         let path = request.target.split('?').next().unwrap().replace('+', "%2B");
         let (path, _) = url::form_urlencoded::parse(path.replace('=', "%3D").as_bytes())
             .into_owned()
@@ -68,8 +87,10 @@ impl Response {
             .unwrap();
         let key = path.splitn(3, '/').nth(2).unwrap_or_default();
         let Ok(mut body) = std::fs::read(root.join(key)) else { return Response::new(404, "") };
+        let written = std::fs::metadata(root.join(key)).and_then(|file| file.modified());
+        let e_tag = written.map_or(0, |time| time.duration_since(UNIX_EPOCH).unwrap().as_nanos());
         let mut headers =
-            "ETag: \"1\"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n".to_owned();
+            format!("ETag: \"{e_tag}\"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n");
         let Some(range) = request.header("range").strip_prefix("bytes=") else {
             return Response { status: 200, headers, body, fault: None };
         };
@@ -79,6 +100,18 @@ impl Response {
         headers += &format!("Content-Range: bytes {first}-{last}/{}\r\n", body.len());
         body = body[first..=last].to_vec();
         Response { status: 206, headers, body, fault: None }
+    }
+
+    /// S3's listing of the files in one folder.
+    fn listing(root: &Path, prefix: &str, after: &str) -> Self {
+        let files = std::fs::read_dir(root.join(prefix)).into_iter().flatten().flatten();
+        let files = files.filter(|file| file.path().is_file());
+        let keys = files.map(|file| format!("{prefix}{}", file.file_name().display()));
+        let entries = keys.filter(|key| key.as_str() > after).sorted().map(|key| {
+            let time = "<LastModified>2024-01-01T00:00:00Z</LastModified>";
+            format!("<Contents><Key>{key}</Key><Size>1</Size>{time}</Contents>")
+        });
+        Response::new(200, format!("<ListBucketResult>{}</ListBucketResult>", entries.format("")))
     }
 
     /// An object of the bucket in which the fixtures were written.

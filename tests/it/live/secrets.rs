@@ -144,6 +144,17 @@ fn a_failing_catalog_shows_none() {
 }
 
 #[test]
+fn an_answer_of_the_wrong_shape_shows_none() {
+    let store = Server::start(Response::fixture_object);
+    for extra in [json!({ "config": "hush" }), json!({ "storage-credentials": ["hush"] })] {
+        let catalog = Server::start(move |request| Response::catalog(request, extra.clone()));
+        let done = rest_home(&catalog, &store, "").run(&["log", "prod.shop.orders"]);
+        done.fails(1, "its answer is not a table");
+        assert_output_discreet(&done);
+    }
+}
+
+#[test]
 fn a_mistyped_setting_shows_none() {
     let (home, server) = (Home::new(), Server::start(|_| Response::new(400, "")));
     let address = server.url().replace("http://", "me:hush-password@");

@@ -100,6 +100,30 @@ fn a_postgres_catalog() {
 
 #[test]
 #[ignore = "needs servers"]
+fn a_postgres_catalog_by_jdbc_uri_for_a_user_who_may_only_select() {
+    let (home, table) = (lake(), new_name("postgres"));
+    let written = write(&home, "create", &table);
+    let (server, user) =
+        (setting("TEST_POSTGRES_URL"), format!("u{}", uuid::Uuid::new_v4().simple()));
+    let statements = format!(
+        "CREATE USER {user} PASSWORD 'dummy';
+         ALTER USER {user} SET default_transaction_read_only = on;
+         CREATE SCHEMA of_{user};
+         CREATE TABLE of_{user}.iceberg_tables AS TABLE iceberg_tables;
+         GRANT USAGE ON SCHEMA of_{user} TO {user};
+         GRANT SELECT ON of_{user}.iceberg_tables TO {user}"
+    );
+    Running::start(home.program("psql").args([&server, "--command", &statements])).wait().text();
+
+    let (_, address) = server.split_once('@').unwrap();
+    let uri = format!("--property=uri=jdbc:postgresql://{address}?user={user}&password=dummy");
+    let done = home.run(&["read", &table, &format!("{uri}&currentSchema=of_{user}")]);
+    assert_eq!(Replica::from_feed(done.text()), rows_of(&written));
+    home.run(&["read", &table, &uri]).fails(1, "permission denied");
+}
+
+#[test]
+#[ignore = "needs servers"]
 fn a_sqlite_catalog_and_its_table_by_url() {
     let written = follow_a_writer(&lake(), &new_name("sqlite"));
     let by_url = |secret: &str| -> Done {
@@ -107,7 +131,7 @@ fn a_sqlite_catalog_and_its_table_by_url() {
             .with_variable("AWS_ENDPOINT_URL", &setting("TEST_S3_ENDPOINT"))
             .with_variable("AWS_ACCESS_KEY_ID", &setting("TEST_S3_KEY"))
             .with_variable("AWS_SECRET_ACCESS_KEY", secret)
-            .run(&["read", written["location"].as_str().unwrap()])
+            .run(&["read", written["location"].as_str().unwrap(), "--guess-version"])
     };
     assert_eq!(Replica::from_feed(by_url(&setting("TEST_S3_SECRET")).text()), rows_of(&written));
     by_url("wrong-secret").fails(1, "denied");
