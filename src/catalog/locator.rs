@@ -29,7 +29,7 @@ pub(super) trait Locator: Send + Sync {
 pub(super) struct Entry {
     pub metadata: Metadata,
     pub backend: Backend,
-    #[cfg_attr(not(feature = "rest-catalog"), expect(dead_code))]
+    #[cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
     pub tag: Option<EntryTag>,
 }
 
@@ -43,7 +43,7 @@ pub(super) enum Metadata {
 
 /// Lets a catalog answer that an entry has not changed.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "rest-catalog"), expect(dead_code))]
+#[cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
 pub(super) struct EntryTag {
     pub e_tag: String,
     /// When to ask in full all the same, for new credentials.

@@ -40,6 +40,7 @@ enum Origin {
 }
 
 /// In a session's extensions, it lets every folder's version be guessed.
+#[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
 pub(crate) struct GuessVersions;
 
 impl TableSource {

@@ -19,7 +19,7 @@ pub(crate) enum Backend {
     /// A session's stores.
     Stores(Arc<dyn ObjectStoreRegistry>),
     /// The stores of one of our own catalogs.
-    #[cfg_attr(not(feature = "lake-catalog"), expect(dead_code))]
+    #[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
     Scoped(Arc<ScopedStores>),
     FileIo(FileIO),
 }

@@ -154,7 +154,7 @@ impl Object {
         };
         if Location::parse(&self.location).has_double_slash() {
             return Err(Error::invalid(format!(
-                "{} has no usable version hint, and a folder with `//` in its key cannot be \
+                "{} has no hinted vN.metadata.json, and a folder with `//` in its key cannot be \
                  listed; check the URL, name the metadata file, or use the table's catalog",
                 self.location
             )));

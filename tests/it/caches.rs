@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use datafusion_iceberg_changes::CacheBudgets;
+use datafusion_iceberg_changes::{CacheBudgets, Caches};
 
 use crate::harness::{NO_CACHES, Outcome, run, session, session_caching};
 use crate::support::{Mode, TestTable, orders};
@@ -56,7 +56,7 @@ async fn a_cache_holds_nothing_beyond_its_budget() {
         let again = run(&ctx, &query).await;
         assert_eq!(again.row_count(), 31);
         assert!(reads(&again).iter().all(|reads| *reads >= 4), "{:?}", reads(&again));
-        assert_eq!(again.metric("manifest_cache_hits") + again.metric("footer_cache_hits"), 0);
+        assert_eq!(ctx.copied_config().get_extension::<Caches>().unwrap().bytes(), 0);
     }
 }
 

@@ -83,7 +83,8 @@ async fn every_fixture_travels() {
     for case in std::fs::read_dir(crate::harness::fixtures()).unwrap() {
         let case = case.unwrap().file_name().into_string().unwrap();
         if !["orc_files", "avro_files"].contains(&case.as_str()) {
-            let query = format!("SELECT * FROM changes('{}', NULL)", fixture(&case));
+            let query =
+                format!("SELECT * FROM changes('{}', NULL, guess_version => true)", fixture(&case));
             shuffled += usize::from(assert_same_there(&query).await);
         }
     }
