@@ -23,11 +23,12 @@ use crate::model::{Error, Result};
 /// `name."a.b".table`, or `'name.a.b.table'` in a change function.
 pub fn register_catalog(ctx: &SessionContext, name: &str, catalog: impl Into<CatalogRef>) {
     let catalog = Arc::new(LazyCatalog(catalog.into()));
-    // SQL reads a name without quotes in lower case.
-    if ctx.catalog(&name.to_lowercase()).is_none() {
-        ctx.register_catalog(name.to_lowercase(), catalog.clone());
+    let replaced = ctx.register_catalog(name, catalog.clone());
+    // SQL reads a name without quotes in lower case, so that is taken too, unless it is another's.
+    let is_replaced = |other| replaced.is_some_and(|replaced| Arc::ptr_eq(&replaced, &other));
+    if ctx.catalog(&name.to_lowercase()).is_none_or(is_replaced) {
+        ctx.register_catalog(name.to_lowercase(), catalog);
     }
-    ctx.register_catalog(name, catalog);
 }
 
 #[derive(Clone, Debug)]

@@ -83,8 +83,12 @@ async fn every_fixture_travels() {
     for case in std::fs::read_dir(crate::harness::fixtures()).unwrap() {
         let case = case.unwrap().file_name().into_string().unwrap();
         if !["orc_files", "avro_files"].contains(&case.as_str()) {
-            let query =
-                format!("SELECT * FROM changes('{}', NULL, guess_version => true)", fixture(&case));
+            let mut location = fixture(&case);
+            // Only its catalog knows which version is current.
+            if case == "pyiceberg_writer" {
+                location += "/metadata/00004-9615dbe7-fff2-4622-ac0c-1ee87f618997.metadata.json";
+            }
+            let query = format!("SELECT * FROM changes('{location}', NULL)");
             shuffled += usize::from(assert_same_there(&query).await);
         }
     }

@@ -342,6 +342,7 @@ async fn metadata_that_is_kept_outside_the_table_does_not_move_its_data() {
 async fn a_catalog_is_taken_as_its_own_type_and_named_in_any_case() {
     let (table, ctx) = (table(), session());
     let catalog = Arc::new(memory_catalog(&table).await);
+    register_catalog(&ctx, "Lake", catalog_of(&TestTable::new(2, orders())).await);
     register_catalog(&ctx, "Lake", catalog.clone());
     assert_eq!(rows(&ctx, "SELECT id FROM Lake.shop.orders").await, ["0", "2"]);
     let source = TableSource::catalog(catalog, orders_name());
