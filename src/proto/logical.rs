@@ -19,7 +19,7 @@ use super::request::Request;
 /// Encodes feeds and [registered](crate::register_table) tables, and leaves everything else to an
 /// inner codec.
 ///
-/// Encoding pins a table to its latest metadata file, so that the window is the same wherever and
+/// Encoding pins each table of a query to one metadata file, so that the window is the same wherever and
 /// whenever it is decoded. Decoding reads that file through the object stores of its
 /// [`TaskContext`], and contacts no catalog. Both block while they load the table.
 ///

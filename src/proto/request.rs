@@ -16,20 +16,27 @@ use super::envelope::{decode_expr, encode_expr};
 use crate::catalog::TableSource;
 use crate::model::{ChangesOptions, Error, Result};
 use crate::request::{BoundFeed, Bounds, Rule};
-use crate::sql::{ChangesTableProvider, CurrentRows, wait_for};
+use crate::sql::{ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, wait_for};
 use crate::storage::{Backend, Files, Relocation};
 use crate::table::LoadedTable;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
     table: PinnedTable,
-    schema_id: i32,
-    /// `None` asks for the table's current rows.
-    changes: Option<Changes>,
+    wanted: Wanted,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Wanted {
+    CurrentRows { schema_id: i32 },
+    Changes(Changes),
+    Steps(Changes),
+    Snapshots,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Changes {
+    schema_id: i32,
     bounds: Bounds,
     options: ChangesOptions,
     moved: Vec<Bytes>,
@@ -47,34 +54,42 @@ struct PinnedTable {
     guessed_file: Option<String>,
 }
 
-type Identity = (Option<String>, i64, Option<i64>);
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Identity {
+    uuid: Option<String>,
+    last_updated_ms: i64,
+    current_snapshot_id: Option<i64>,
+}
 
 fn identity(table: &LoadedTable) -> Identity {
-    (table.metadata.uuid.clone(), table.last_updated_ms(), table.metadata.current_snapshot_id)
+    Identity {
+        uuid: table.metadata.uuid.clone(),
+        last_updated_ms: table.last_updated_ms(),
+        current_snapshot_id: table.metadata.current_snapshot_id,
+    }
 }
 
 impl Request {
     /// `None` if `provider` is not ours.
     pub fn of(provider: &dyn TableProvider) -> Result<Option<Self>> {
-        if let Some(CurrentRows { inserts, .. }) = provider.downcast_ref() {
-            let table = PinnedTable::latest(inserts)?;
-            return Ok(Some(Self { table, schema_id: inserts.schema_id(), changes: None }));
-        }
-        let Some(provider) = provider.downcast_ref::<ChangesTableProvider>() else {
+        let (table, wanted) = if let Some(CurrentRows { inserts, .. }) = provider.downcast_ref() {
+            let wanted = Wanted::CurrentRows { schema_id: inserts.schema_id() };
+            (scanned_by(inserts, inserts.tables.clone())?, wanted)
+        } else if let Some(feed) = provider.downcast_ref::<ChangesTableProvider>() {
+            (scanned_by(feed, feed.tables.clone())?, Wanted::Changes(Changes::of(feed)?))
+        } else if let Some(Listing { listed, tables, .. }) = provider.downcast_ref() {
+            match listed {
+                Listed::Steps(feed) => {
+                    (scanned_by(feed, tables.clone())?, Wanted::Steps(Changes::of(feed)?))
+                }
+                Listed::Snapshots { source, files } => {
+                    (load(source.clone(), session_with(files)?, tables.clone())?, Wanted::Snapshots)
+                }
+            }
+        } else {
             return Ok(None);
         };
-        let changes = Some(Changes {
-            bounds: provider.feed.bounds.clone(),
-            options: provider.feed.options.clone(),
-            moved: provider.moved.iter().map(encode_expr).try_collect()?,
-            pushed: provider.pushed,
-            is_named: provider.is_named,
-        });
-        Ok(Some(Self {
-            table: PinnedTable::latest(provider)?,
-            schema_id: provider.schema_id(),
-            changes,
-        }))
+        Ok(Some(Self { table: PinnedTable::of(&table)?, wanted }))
     }
 
     pub fn into_provider(self, context: &TaskContext) -> Result<Arc<dyn TableProvider>> {
@@ -85,51 +100,88 @@ impl Request {
             .with_scalar_functions(context.scalar_functions().values().cloned().collect())
             .build();
         let table = self.table.load(session.clone())?;
-        let source = TableSource::from(table.clone());
-        let Some(Changes { bounds, options, moved, pushed, is_named }) = self.changes else {
-            let mut rows = CurrentRows::with_schema(source, &table, self.schema_id)?;
-            rows.inserts.is_distributed = true;
-            return Ok(Arc::new(rows));
+        let listing = match self.wanted {
+            Wanted::CurrentRows { schema_id } => {
+                let mut rows = CurrentRows::with_schema(table.clone().into(), &table, schema_id)?;
+                rows.inserts.is_distributed = true;
+                return Ok(Arc::new(rows));
+            }
+            Wanted::Changes(changes) => {
+                return Ok(Arc::new(changes.bind(session, table, context)?));
+            }
+            Wanted::Steps(changes) => Listing::steps(changes.bind(session, table, context)?),
+            Wanted::Snapshots => Listing::snapshots(table.clone().into(), &table),
         };
-        let schema_id = Some(self.schema_id);
+        // Its scan was named before it was sent.
+        Ok(Arc::new(Listing { scan_name: None, ..listing }))
+    }
+}
+
+impl Changes {
+    fn of(provider: &ChangesTableProvider) -> Result<Self> {
+        Ok(Self {
+            schema_id: provider.schema_id(),
+            bounds: provider.feed.bounds.clone(),
+            options: provider.feed.options.clone(),
+            moved: provider.moved.iter().map(encode_expr).try_collect()?,
+            pushed: provider.pushed,
+            is_named: provider.is_named,
+        })
+    }
+
+    fn bind(
+        self,
+        session: SessionState,
+        table: LoadedTable,
+        context: &TaskContext,
+    ) -> Result<ChangesTableProvider> {
+        let Self { schema_id, bounds, options, moved, pushed, is_named } = self;
         let feed = wait_for(async move {
-            BoundFeed::bind(&session, source, &table, bounds, options, schema_id).await
+            let source = table.clone().into();
+            BoundFeed::bind(&session, source, &table, bounds, options, Some(schema_id)).await
         })?;
-        Ok(Arc::new(ChangesTableProvider {
+        Ok(ChangesTableProvider {
             moved: moved.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
             pushed,
             is_named,
             is_distributed: true,
             was_analyzed_elsewhere: pushed == Rule::Plain,
             ..feed.into()
-        }))
+        })
     }
 }
 
+/// The table that a scan of `provider` would read now, in the query that has `tables`.
+fn scanned_by(
+    provider: &ChangesTableProvider,
+    tables: Option<Arc<QueryTables>>,
+) -> Result<LoadedTable> {
+    let feed = provider.feed.clone();
+    let table = load(feed.source.clone(), session_with(&feed.files)?, tables)?;
+    wait_for(async move {
+        feed.window(&table).await?;
+        Ok(table)
+    })
+}
+
 impl PinnedTable {
-    /// The table that a scan of `provider` would read now.
-    fn latest(provider: &ChangesTableProvider) -> Result<Self> {
-        let feed = &provider.feed;
-        let table = load(feed.source.clone(), session_with(&feed.files)?)?;
-        let pin = || {
-            let (feed, latest) = (feed.clone(), table.clone());
-            wait_for(async move { feed.window(&latest).await.map(drop) })?;
-            let location = table.location.clone().ok_or_else(|| {
-                Error::invalid("a table without a metadata file cannot be sent to another machine")
-            })?;
-            Ok(Self {
-                name: table.name.clone(),
-                location,
-                identity: identity(&table),
-                relocation: table.files.relocation.clone(),
-                guessed_file: table.guessed_file.clone(),
-            })
-        };
-        pin().map_err(|error: Error| error.in_table(table.name()))
+    fn of(table: &LoadedTable) -> Result<Self> {
+        let location = table.location.clone().ok_or_else(|| {
+            Error::invalid("a table without a metadata file cannot be sent to another machine")
+                .in_table(table.name())
+        })?;
+        Ok(Self {
+            name: table.name.clone(),
+            location,
+            identity: identity(table),
+            relocation: table.files.relocation.clone(),
+            guessed_file: table.guessed_file.clone(),
+        })
     }
 
     fn load(self, session: SessionState) -> Result<LoadedTable> {
-        let mut table = load(TableSource::path(&self.location).with_name(&self.name), session)?;
+        let mut table =
+            load(TableSource::path(&self.location).with_name(&self.name), session, None)?;
         if identity(&table) != self.identity {
             let problem = format!(
                 "{} is not the file that the query was planned on; \
@@ -156,6 +208,10 @@ fn session_with(files: &Files) -> Result<SessionState> {
         .build())
 }
 
-fn load(source: TableSource, session: SessionState) -> Result<LoadedTable> {
-    wait_for(async move { source.load(&session).await })
+fn load(
+    source: TableSource,
+    session: SessionState,
+    tables: Option<Arc<QueryTables>>,
+) -> Result<LoadedTable> {
+    wait_for(async move { tables.unwrap_or_default().load(&source, &session).await })
 }

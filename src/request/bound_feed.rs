@@ -1,18 +1,16 @@
 //! A feed's bounds and options, checked against a table and bound to one of its schemas.
 
-use std::hash::BuildHasher;
-
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
 use datafusion::logical_expr::Expr;
-use foldhash::quality::FixedState;
 use iceberg::spec::{NestedFieldRef, Schema, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
 use super::expressions::{field_path, fields_read, parse_filter, prepare};
-use super::filters::{Conjunct, Filters};
+use super::filters::{Conjunct, Filters, Rule};
 use super::query::Query;
 use super::replaced::replaced_fields;
+use super::stand_in::judged_twice;
 use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
@@ -86,16 +84,11 @@ impl BoundFeed {
         let function = if options.shape == Shape::Events { "change_events" } else { "changes" };
         let arguments = [bounds.from.to_string(), bounds.to.to_string(), options.to_string()];
         let arguments = arguments.iter().filter(|argument| !argument.is_empty()).join(", ");
-        // Two tables, or two versions of one, may share a name.
-        let identity = (
-            table.uuid(),
-            table.last_updated_ms(),
-            table.metadata.current_snapshot_id,
-            table_schema.schema_id(),
-        );
-        let identity = FixedState::default().hash_one(identity) as u32;
         Ok(Self {
-            name: format!("{function}({}@{identity:08x}, {arguments})", table.name()),
+            name: format!(
+                "{function}({}, {arguments})",
+                table.versioned_name(table_schema.schema_id())
+            ),
             uuid: table.uuid().map(str::to_owned),
             schema: output.schema(),
             is_schema_chosen: false,
@@ -134,7 +127,12 @@ impl BoundFeed {
         let table_schema = arrow_schema(&table_columns);
         let watch = self.watch.iter().map(|expr| prepare(session, expr, &table_schema));
         let conjuncts = conjuncts.iter().map(|Conjunct { expr, rule }| {
-            prepare(session, expr, &self.schema).map(|expr| Conjunct { expr, rule: *rule })
+            let expr = prepare(session, expr, &self.schema)?;
+            let expr = match rule {
+                Rule::KeepDeletes => judged_twice(expr, &self.output)?,
+                Rule::Plain => expr,
+            };
+            Ok::<_, Error>(Conjunct { expr, rule: *rule })
         });
         Ok(Query {
             output: self.output.clone(),

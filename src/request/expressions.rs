@@ -11,9 +11,11 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Expr, ExprSchemable, Volatility};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Volatility};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
+use super::limits::{make_shallow, parse_within_limits, shallow};
+use super::timestamps::in_microseconds;
 use crate::model::{Error, Result, one_of};
 
 /// Whether `expr` depends on nothing but its row and parameters, so that the feed can evaluate it.
@@ -91,6 +93,41 @@ pub(crate) fn substitute(
     Ok(expr.transform_up(replace)?.data)
 }
 
+/// `expr` with the columns of its row that `rename` renames, in its subqueries too.
+pub(crate) fn rename_columns(
+    expr: Expr,
+    rename: &dyn Fn(&Column) -> Option<Column>,
+) -> DataFusionResult<Expr> {
+    let rename_outer = |expr: Expr| {
+        expr.transform_up(|expr| match expr {
+            Expr::OuterReferenceColumn(field, column) if let Some(column) = rename(&column) => {
+                Ok(Transformed::yes(Expr::OuterReferenceColumn(field, column)))
+            }
+            other => Ok(Transformed::no(other)),
+        })
+    };
+    let renamed = expr.transform_up(|mut expr| {
+        let inner = match &mut expr {
+            Expr::Column(column) if let Some(renamed) = rename(column) => {
+                return Ok(Transformed::yes(Expr::Column(renamed)));
+            }
+            Expr::ScalarSubquery(subquery) => subquery,
+            Expr::Exists(exists) => &mut exists.subquery,
+            Expr::InSubquery(within) => &mut within.subquery,
+            Expr::SetComparison(comparison) => &mut comparison.subquery,
+            _ => return Ok(Transformed::no(expr)),
+        };
+        let plan = LogicalPlan::clone(&inner.subquery);
+        let plan = plan.transform_up_with_subqueries(|plan| plan.map_expressions(rename_outer))?;
+        inner.subquery = Arc::new(plan.data);
+        for outer in &mut inner.outer_ref_columns {
+            *outer = rename_outer(outer.clone())?.data;
+        }
+        Ok(Transformed::yes(expr))
+    });
+    Ok(renamed?.data)
+}
+
 pub(crate) fn unqualified(expr: Expr) -> DataFusionResult<Expr> {
     substitute(expr, |column| Ok(Expr::Column(Column::new_unqualified(&column.name))))
 }
@@ -102,7 +139,10 @@ pub(crate) fn parse_filter(
     schema: &SchemaRef,
 ) -> Result<Vec<Expr>> {
     let wrong = |problem: &dyn std::fmt::Display| {
-        Error::invalid(format!("`filter` ({text}) is wrong: {problem}"))
+        const SHOWN: usize = 200;
+        let start: String = text.chars().take(SHOWN).collect();
+        let more = if start.len() < text.len() { "…" } else { "" };
+        Error::invalid(format!("`filter` ({start}{more}) is wrong: {problem}"))
     };
     let failed = |error: DataFusionError| match error.find_root() {
         DataFusionError::SchemaError(cause, _)
@@ -111,6 +151,7 @@ pub(crate) fn parse_filter(
             let valid = one_of(&field.name, schema.fields().iter().map(|field| field.name()));
             wrong(&format_args!("it names an unknown column `{}`; {valid}", field.flat_name()))
         }
+        _ if let Some(ours) = Error::find(&error) => wrong(ours),
         cause => wrong(&cause.strip_backtrace()),
     };
     let state = session
@@ -118,7 +159,15 @@ pub(crate) fn parse_filter(
         .downcast_ref::<SessionState>()
         .ok_or_else(|| wrong(&"this session cannot parse SQL"))?;
     let columns = DFSchema::try_from(schema.clone())?;
-    let expr = state.create_logical_expr(text, &columns).map_err(failed)?;
+    let syntax = parse_within_limits(text, || {
+        let dialect = state.config_options().sql_parser.dialect;
+        let mut syntax = state.sql_to_expr_with_alias(text, &dialect)?;
+        make_shallow(&mut syntax)?;
+        Ok(syntax)
+    });
+    let expr = syntax
+        .and_then(|syntax| state.create_logical_expr_from_sql_expr(syntax, &columns))
+        .map_err(failed)?;
     if matches!(expr, Expr::Alias(_))
         || !matches!(expr.get_type(&columns).map_err(failed)?, DataType::Boolean | DataType::Null)
     {
@@ -193,5 +242,6 @@ pub(crate) fn prepare(
             expr => expr,
         }))
     };
-    Ok(simplifier.coerce(unqualified(expr.clone())?, &columns)?.transform_up(simplify)?.data)
+    let coerced = simplifier.coerce(unqualified(shallow(expr.clone())?.data)?, &columns)?;
+    Ok(in_microseconds(coerced, &columns)?.data.transform_up(simplify)?.data)
 }

@@ -5,14 +5,17 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
-use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::expressions::field_path;
+use super::stand_in::name_of;
 use crate::model::{Error, Keep, Label, Output, Result, Shape, Side, batch_of};
 
 /// How a conjunct treats a delete for which it is NULL.
@@ -55,40 +58,29 @@ pub(crate) fn column_names(expr: &Expr) -> Vec<&str> {
 
 /// The ids of the table columns that `expr`, on the output, reads from a deleted row.
 pub(crate) fn deleted_fields(expr: &Expr, output: &Output) -> Vec<i32> {
-    let before = output.labels().into_iter().find(|(_, label)| *label == Label::Before);
-    let is_before = |expr: &Expr| {
-        expr.try_as_col().zip(before).is_some_and(|(column, (name, _))| column.name == name)
-    };
+    let before = name_of(Label::Before, output);
+    let is_before = |column: &Column| Some(column.name.as_str()) == before;
     let mut ids = Vec::new();
-    let mut read = |name: Option<&str>| {
-        ids.extend(
-            output
-                .columns
-                .iter()
-                .filter(|field| name.is_none_or(|name| field.name == name))
-                .map(|field| field.id),
-        );
-    };
     let walk = expr.apply(|expr| {
-        match expr {
-            Expr::Column(column) if output.shape == Shape::Rows => read(Some(&column.name)),
-            Expr::ScalarFunction(call)
-                if call.name() == "get_field" && call.args.first().is_some_and(is_before) =>
-            {
-                read(
-                    call.args
-                        .get(1)
-                        .and_then(Expr::as_literal)
-                        .and_then(|name| name.try_as_str()?),
-                );
-                return Ok(TreeNodeRecursion::Jump);
-            }
-            _ if is_before(expr) => read(None),
-            _ => {}
+        // Whether there is a deleted row depends on none of its columns.
+        if let Expr::IsNull(row) | Expr::IsNotNull(row) = expr
+            && row.try_as_col().is_some_and(is_before)
+        {
+            return Ok(TreeNodeRecursion::Jump);
         }
-        Ok(TreeNodeRecursion::Continue)
+        let Some((column, keys)) = field_path(expr) else { return Ok(TreeNodeRecursion::Continue) };
+        let is_read = |field: &&NestedFieldRef| match output.shape {
+            Shape::Rows => field.name == column.name,
+            Shape::Events => {
+                let key = keys.first().and_then(|key| key.try_as_str()?);
+                is_before(column) && key.is_none_or(|key| field.name == key)
+            }
+        };
+        ids.extend(output.columns.iter().filter(is_read).map(|field| field.id));
+        Ok(TreeNodeRecursion::Jump)
     });
-    walk.map_or(vec![], |_| ids)
+    // The walk cannot fail. If it did, reading every column would keep every key-only delete.
+    walk.map_or_else(|_| output.columns.iter().map(|field| field.id).collect(), |_| ids)
 }
 
 /// An expression that is ready to run on any batch that has its columns.

@@ -5,18 +5,24 @@ mod bounds;
 mod expressions;
 mod filters;
 mod history;
+mod limits;
 mod pushdown;
 mod query;
 mod replaced;
+mod stand_in;
+mod timestamps;
 mod window;
 
 pub(crate) use bound_feed::BoundFeed;
 pub(crate) use expressions::{
-    fields_read, has_parameter, is_self_contained, substitute, unqualified,
+    fields_read, has_parameter, is_self_contained, rename_columns, substitute, unqualified,
 };
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;
 pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields, kept};
+pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, shallow};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
+pub(crate) use stand_in::with_stand_in;
+pub(crate) use timestamps::in_microseconds;
 pub(crate) use window::{Bounds, Commit, Window};

@@ -11,8 +11,8 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use super::filters::column_names;
-use super::{Conjunct, Query, Rule};
+use super::filters::{Conjunct, Rule, column_names};
+use super::query::Query;
 use crate::model::{Comparison, Pairing, PruningPredicate, Side, Sides, Value, arrow_type};
 
 /// What a query's filters let the planner leave out.

@@ -13,8 +13,18 @@ use itertools::Itertools;
 
 use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of};
 
-const OPTIONS: [&str; 9] =
-    ["key", "updates", "net", "columns", "filter", "deletes", "dialect", "steps", "compactions"];
+const OPTIONS: [&str; 10] = [
+    "key",
+    "updates",
+    "net",
+    "columns",
+    "filter",
+    "deletes",
+    "dialect",
+    "steps",
+    "compactions",
+    "guess_version",
+];
 
 const NAMES_NEXT: &str = "names the next argument";
 
@@ -61,11 +71,13 @@ impl Arguments {
         Ok(Self { usage, positional: positional.into_iter(), named })
     }
 
+    fn named(&mut self, name: &str) -> Option<ScalarValue> {
+        let at = self.named.iter().position(|(other, _)| other == name)?;
+        Some(self.named.remove(at).1)
+    }
+
     fn next(&mut self, name: &str) -> Option<ScalarValue> {
-        let named = |this: &mut Self| {
-            Some(this.named.remove(this.named.iter().position(|(other, _)| other == name)?).1)
-        };
-        self.positional.next().or_else(|| named(self))
+        self.positional.next().or_else(|| self.named(name))
     }
 
     fn required(&mut self, name: &str) -> Result<ScalarValue> {
@@ -75,6 +87,11 @@ impl Arguments {
 
     pub fn table(&mut self) -> Result<String> {
         text("table", &self.required("table")?).map(str::to_owned)
+    }
+
+    pub fn guess_version(&mut self) -> Result<bool> {
+        let name = "guess_version";
+        self.named(name).map_or(Ok(false), |value| boolean(name, &value))
     }
 
     pub fn bounds(&mut self) -> Result<(Bound, Bound)> {

@@ -1,9 +1,5 @@
 //! Iceberg catalogs in a session, which load only the tables that a query names.
 
-#[cfg(feature = "lake-catalog")]
-#[path = "resolver.rs"]
-mod resolver;
-
 use std::sync::Arc;
 
 use async_trait::async_trait;

@@ -5,6 +5,7 @@
 //! the feed's provider, or else widens it to `p OR (is a delete AND a column p reads is NULL)`.
 //! Whatever the optimizer pushes into the provider later is plain SQL.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -21,14 +22,15 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::{AnalyzerRule, OptimizerConfig, OptimizerRule};
 use itertools::Itertools;
 
-use super::ChangesTableProvider;
-use crate::model::{ChangeType, Dialect, Label};
+use super::provider::ChangesTableProvider;
+use crate::model::{ChangeType, Dialect, Label, Output};
 use crate::request::{
-    Rule, fields_read, has_parameter, is_self_contained, substitute, unqualified,
+    Rule, fields_read, has_parameter, is_self_contained, rename_columns, substitute, unqualified,
+    with_stand_in,
 };
 
 pub(super) const NAME: &str = "iceberg_changes_keep_deletes";
-/// Starts the name of a column that tells a widened conjunct which deletes to keep.
+/// Starts the name of a column that is brought up from a feed for a widened conjunct.
 const MARK: &str = "__iceberg_changes_unjudged";
 
 #[derive(Debug)]
@@ -131,31 +133,68 @@ fn rewrite_filter(filter: &Filter) -> Result<Option<LogicalPlan>> {
 
 /// `input` filtered by `conjunct`, but for the deletes that it cannot judge.
 fn widen(input: &LogicalPlan, conjunct: &Expr) -> Result<Option<LogicalPlan>> {
+    let mut carrier = input.clone();
     // A parameter is a constant once it is bound, so such a conjunct itself can be asked.
-    let is_asked = is_self_contained(conjunct);
-    let is_of_input =
-        |field: &Expr| field.column_refs().iter().all(|c| input.schema().has_column(c));
-    let reads = fields_read(conjunct)?.into_iter().filter(is_of_input);
-    let is_null = if is_asked {
-        Some(conjunct.clone().is_null())
+    let is_kept = if is_self_contained(conjunct) {
+        carry(&mut carrier, conjunct.clone(), Cargo::Unjudged)?.map(ident)
     } else {
-        disjunction(reads.map(Expr::is_null))
+        kept_for_a_null(&mut carrier, conjunct)?
     };
-    let Some(is_null) = is_null else { return Ok(None) };
-    // Each widened conjunct adds nodes, so their count tells its mark from those below it.
+    let Some(is_kept) = is_kept else { return Ok(None) };
+    let widened = fit_for_or(conjunct.clone())?.or(is_kept);
+    let filtered = LogicalPlanBuilder::from(carrier).filter(widened)?.build()?;
+    let columns = input.schema().columns().into_iter().map(Expr::Column).collect();
+    Ok(Some(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(filtered))?)))
+}
+
+/// Whether a row of `input` is a delete from which `conjunct` reads a NULL, unless the deleted row,
+/// standing in for `after`, has no such NULL and fails it.
+fn kept_for_a_null(input: &mut LogicalPlan, conjunct: &Expr) -> Result<Option<Expr>> {
+    let mut reads = fields_read(conjunct)?;
+    reads.retain(|field| field.column_refs().iter().all(|c| input.schema().has_column(c)));
+    let Some(any_null) = disjunction(reads.iter().cloned().map(Expr::is_null)) else {
+        return Ok(None);
+    };
+    let Some(reads_null) = carry(input, any_null.clone(), Cargo::ReadsNull)? else {
+        return Ok(None);
+    };
+    let mut names = Vec::new();
+    for column in reads.iter().flat_map(Expr::column_refs).sorted().dedup() {
+        let name = carry(input, Expr::Column(column.clone()), Cargo::StandIn)?;
+        names.extend(name.map(|name| (column, name)));
+    }
+    if names.is_empty() {
+        return Ok(Some(ident(reads_null)));
+    }
+    let Some(still_null) = carry(input, any_null, Cargo::StandInReadsNull)? else {
+        return Ok(Some(ident(reads_null)));
+    };
+    let mut stand_ins = HashMap::new();
+    for (column, name) in names {
+        stand_ins.insert(column, column_named(input.schema(), &name)?);
+    }
+    let again = rename_columns(conjunct.clone(), &|column| stand_ins.get(column).cloned())?;
+    Ok(Some(ident(reads_null).and(ident(still_null).or(fit_for_or(again)?))))
+}
+
+/// Adds a column to `input` that its feed works out from `expr`, and gives its name.
+fn carry(input: &mut LogicalPlan, expr: Expr, cargo: Cargo) -> Result<Option<String>> {
+    // Each such column adds nodes, so their count tells it from those below it.
     let mut nodes = 0;
     input.apply(|_| {
         nodes += 1;
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let name = &format!("{MARK}_{nodes}");
-    let Some(marked) = descend(input, is_null, Goal::Mark { name, is_asked })? else {
+    let name = format!("{MARK}_{nodes}");
+    let Some(carrier) = descend(input, expr, Goal::Carry { name: &name, cargo })? else {
         return Ok(None);
     };
-    let widened = true_as_in_sql(with_qualified_subqueries(conjunct.clone())?)?.or(ident(name));
-    let filtered = LogicalPlanBuilder::from(marked).filter(widened)?.build()?;
-    let columns = input.schema().columns().into_iter().map(Expr::Column).collect();
-    Ok(Some(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(filtered))?)))
+    *input = carrier;
+    Ok(Some(name))
+}
+
+fn fit_for_or(conjunct: Expr) -> Result<Expr> {
+    true_as_in_sql(with_qualified_subqueries(conjunct)?)
 }
 
 /// Under an `OR`, DataFusion cannot plan `IN (subquery)` if the subquery's column has no table name.
@@ -192,17 +231,29 @@ fn true_as_in_sql(conjunct: Expr) -> Result<Expr> {
     Ok(conjunct.and(is_known))
 }
 
-fn mark_of(schema: &DFSchema, mark: &str) -> Result<Expr> {
-    schema.qualified_field_with_unqualified_name(mark).map(|field| Expr::Column(field.into()))
+fn column_named(schema: &DFSchema, name: &str) -> Result<Column> {
+    schema.qualified_field_with_unqualified_name(name).map(Column::from)
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Goal<'a> {
     /// Hand the expression to the feed, as a conjunct.
     Move,
-    /// Bring a column up from the feed that marks the deletes for which the expression is true, or
-    /// reads a NULL. If the conjunct `is_asked`, only the blanks of key-only rows count as those.
-    Mark { name: &'a str, is_asked: bool },
+    /// Bring a column up from the feed.
+    Carry { name: &'a str, cargo: Cargo },
+}
+
+/// What such a column says of the expression.
+#[derive(Clone, Copy, PartialEq)]
+enum Cargo {
+    /// Whether the row is a delete that the expression, a conjunct, cannot rule out.
+    Unjudged,
+    /// Whether the row is a delete for which it is true, or from which it reads a NULL.
+    ReadsNull,
+    /// The same, with `before` standing in for `after`.
+    StandInReadsNull,
+    /// Its value with that stand-in. There is no such column unless it reads `after`.
+    StandIn,
 }
 
 /// Follows `expr`, on the output of `plan`, down to a feed whose rows pass through `plan` one
@@ -265,8 +316,9 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
                 *input = match (reached, goal) {
                     (Some(reached), _) => reached,
                     (None, Goal::Move) => other.filter(expr)?.build()?,
-                    (None, Goal::Mark { name: mark, .. }) => {
-                        with_mark(input.clone(), input.schema(), lit(false).alias(mark))?
+                    (None, Goal::Carry { name, cargo }) => {
+                        let value = if cargo == Cargo::StandIn { expr } else { lit(false) };
+                        with_mark(input.clone(), input.schema(), value.alias(name))?
                     }
                 };
             }
@@ -276,8 +328,8 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     };
     let Some(mut reached) = descend(&inputs[at], expr, goal)? else { return Ok(None) };
     match (plan, &reached) {
-        (LogicalPlan::Projection(_), _) if let Goal::Mark { name: mark, .. } = goal => {
-            exprs.push(mark_of(reached.schema(), mark)?);
+        (LogicalPlan::Projection(_), _) if let Goal::Carry { name, .. } = goal => {
+            exprs.push(column_named(reached.schema(), name)?.into());
             return Projection::try_new(exprs, Arc::new(reached))
                 .map(LogicalPlan::Projection)
                 .map(Some);
@@ -291,8 +343,8 @@ fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Option<LogicalP
     let rebuilt = plan.with_new_exprs(exprs, inputs)?;
     Ok(Some(match (plan, goal) {
         // A union matches columns by position, so the mark must come last.
-        (LogicalPlan::Join(_), Goal::Mark { name: mark, .. }) => {
-            with_mark(rebuilt.clone(), plan.schema(), mark_of(rebuilt.schema(), mark)?)?
+        (LogicalPlan::Join(_), Goal::Carry { name, .. }) => {
+            with_mark(rebuilt.clone(), plan.schema(), column_named(rebuilt.schema(), name)?.into())?
         }
         _ => rebuilt,
     }))
@@ -313,32 +365,14 @@ fn reach(
     if scan.fetch.is_some() {
         return Ok(None);
     }
-    let Goal::Mark { name: mark, is_asked } = goal else {
+    let Goal::Carry { name, cargo } = goal else {
         feed.moved.push(unqualified(expr)?);
         return LogicalPlanBuilder::from(feed.named_scan(Some(scan))?)
             .alias(scan.table_name.clone())?
             .build()
             .map(Some);
     };
-    let labels = feed.output().labels();
-    let label = |wanted| {
-        let (name, _) = labels.iter().find(|(_, label)| *label == wanted)?;
-        Some(Expr::Column(Column::new(Some(scan.table_name.clone()), *name)))
-    };
-    let Some(change_type) = label(Label::ChangeType) else { return Ok(None) };
-    let removals = [ChangeType::Delete, ChangeType::UpdateBefore]
-        .into_iter()
-        .cartesian_product([Dialect::Iceberg, Dialect::Spark]);
-    let is_removal = change_type
-        .in_list(removals.map(|(change, dialect)| lit(change.name(dialect))).collect(), false);
-    let mut reads_null = disjunction(fields_read(&expr)?.into_iter().map(Expr::is_null));
-    let can_evaluate = is_self_contained(&expr);
-    if is_asked && can_evaluate {
-        reads_null =
-            reads_null.zip(label(Label::DeleteKey)).map(|(null, key)| null.and(key.is_not_null()));
-    }
-    let is_unjudged = disjunction(reads_null.into_iter().chain(can_evaluate.then_some(expr)));
-    let marked = is_removal.and(is_unjudged.unwrap_or(lit(false))).alias(mark);
+    let Some(value) = cargo_of(scan, feed.output(), expr, cargo)? else { return Ok(None) };
     let whole = TableScan::try_new(
         scan.table_name.clone(),
         scan.source.clone(),
@@ -346,5 +380,40 @@ fn reach(
         scan.filters.clone(),
         None,
     )?;
-    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, marked).map(Some)
+    with_mark(LogicalPlan::TableScan(whole), &scan.projected_schema, value.alias(name)).map(Some)
+}
+
+/// `cargo` for `expr`, on the columns of `scan`.
+fn cargo_of(scan: &TableScan, output: &Output, expr: Expr, cargo: Cargo) -> Result<Option<Expr>> {
+    let labels = output.labels();
+    let label = |wanted| {
+        let (name, _) = labels.iter().find(|(_, label)| *label == wanted)?;
+        Some(Expr::Column(Column::new(Some(scan.table_name.clone()), *name)))
+    };
+    let reads_null = |expr: &Expr| -> Result<Expr> {
+        Ok(disjunction(fields_read(expr)?.into_iter().map(Expr::is_null)).unwrap_or(lit(false)))
+    };
+    let (stand_in, can_evaluate) = (with_stand_in(&expr, output)?, is_self_contained(&expr));
+    let is_kept = match (cargo, stand_in) {
+        (Cargo::StandIn, stand_in) => return Ok(stand_in),
+        (Cargo::Unjudged, stand_in) if can_evaluate => {
+            let reads_blank = match label(Label::DeleteKey) {
+                Some(key) => reads_null(stand_in.as_ref().unwrap_or(&expr))?.and(key.is_not_null()),
+                None => lit(false),
+            };
+            let may_hold = stand_in.map_or(lit(true), Expr::is_not_false);
+            reads_blank.or(expr.is_null().and(may_hold))
+        }
+        (Cargo::StandInReadsNull, Some(stand_in)) if can_evaluate => {
+            reads_null(&stand_in)?.or(stand_in)
+        }
+        _ if can_evaluate => reads_null(&expr)?.or(expr),
+        _ => reads_null(&expr)?,
+    };
+    let removals = [ChangeType::Delete, ChangeType::UpdateBefore]
+        .into_iter()
+        .cartesian_product([Dialect::Iceberg, Dialect::Spark])
+        .map(|(change, dialect)| lit(change.name(dialect)));
+    let is_removal = label(Label::ChangeType).map(|label| label.in_list(removals.collect(), false));
+    Ok(is_removal.map(|is_removal| is_removal.and(is_kept)))
 }

@@ -1,23 +1,126 @@
-//! The rows of `snapshots()` and `change_plan()`.
+//! The tables of `snapshots()` and `change_plan()`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BooleanArray, Int64Array, ListBuilder, RecordBatch, StringArray, StringBuilder,
-    TimestampMicrosecondArray,
+    ArrayRef, BooleanArray, Int32Array, Int64Array, ListBuilder, RecordBatch, StringArray,
+    StringBuilder, TimestampMicrosecondArray,
 };
-use arrow::datatypes::{DataType, Field, Schema};
-use datafusion::catalog::TableProvider;
-use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::datasource::ViewTable;
-use datafusion::logical_expr::{
-    EmptyRelation, LogicalPlan, LogicalPlanBuilder, Values, ident, lit,
-};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::TableReference;
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::provider_as_source;
+use datafusion::error::Result as DataFusionResult;
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use crate::model::Result;
-use crate::plan::DeltaPlan;
+use super::provider::ChangesTableProvider;
+use super::query_tables::QueryTables;
+use crate::catalog::TableSource;
+use crate::model::{Result, printable};
+use crate::plan::{DeltaPlan, Step};
 use crate::table::{Content, LoadedTable, Snapshot};
+
+/// A listing of the version of a table that the query which scans it sees.
+#[derive(Clone, Debug)]
+pub(crate) struct Listing {
+    pub listed: Listed,
+    /// The name of the scan to make, unless this is that scan's provider. DataFusion compares scans
+    /// by name, and would otherwise answer two listings in one query with the same rows.
+    pub scan_name: Option<String>,
+    /// Those of the query that scans it, once the analyzer has run.
+    pub tables: Option<Arc<QueryTables>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Listed {
+    Snapshots {
+        source: TableSource,
+        /// The stores and caches of the session that made it.
+        #[cfg(feature = "proto")]
+        files: Box<crate::storage::Files>,
+    },
+    Steps(ChangesTableProvider),
+}
+
+impl Listing {
+    pub fn snapshots(source: TableSource, table: &LoadedTable) -> Self {
+        let name = format!("snapshots({})", table.versioned_name(table.current_schema_id()));
+        let listed = Listed::Snapshots {
+            source,
+            #[cfg(feature = "proto")]
+            files: Box::new(table.files.clone()),
+        };
+        Self { listed, scan_name: Some(name), tables: None }
+    }
+
+    pub fn steps(feed: ChangesTableProvider) -> Self {
+        let name = format!("plan of {}", feed.feed.name);
+        Self { listed: Listed::Steps(feed), scan_name: Some(name), tables: None }
+    }
+}
+
+#[async_trait]
+impl TableProvider for Listing {
+    fn schema(&self) -> SchemaRef {
+        match self.listed {
+            Listed::Snapshots { .. } => schema_of(snapshot_columns()),
+            Listed::Steps(_) => schema_of(STEP_COLUMNS),
+        }
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    fn get_logical_plan(&self) -> Option<Cow<'_, LogicalPlan>> {
+        let name = TableReference::bare(printable(self.scan_name.as_ref()?));
+        let source = provider_as_source(Arc::new(Self { scan_name: None, ..self.clone() }));
+        let scan = TableScan::try_new(name, source, None, vec![], None).ok()?;
+        Some(Cow::Owned(LogicalPlan::TableScan(scan)))
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        let (schema, tables) = (self.schema(), self.tables.clone());
+        let rows = match &self.listed {
+            Listed::Snapshots { source, .. } => {
+                let table = tables.unwrap_or_default().load(source, session).await?;
+                list_snapshots(&table)?.project(&(0..schema.fields().len()).collect_vec())?
+            }
+            Listed::Steps(feed) => {
+                list_steps(&ChangesTableProvider { tables, ..feed.clone() }.plan(session).await?)?
+            }
+        };
+        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], schema, projection.cloned())?)
+    }
+}
+
+fn schema_of(columns: impl IntoIterator<Item = (&'static str, DataType)>) -> SchemaRef {
+    let fields = columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, true));
+    Arc::new(Schema::new(fields.collect::<Fields>()))
+}
+
+fn snapshot_columns() -> [(&'static str, DataType); 7] {
+    [
+        ("snapshot_id", DataType::Int64),
+        ("parent_id", DataType::Int64),
+        ("sequence_number", DataType::Int64),
+        ("committed_at", DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))),
+        ("operation", DataType::Utf8),
+        ("refs", DataType::new_list(DataType::Utf8, true)),
+        ("is_current", DataType::Boolean),
+    ]
+}
 
 /// A row for each retained snapshot of `table`, oldest first, from its metadata alone.
 ///
@@ -46,95 +149,55 @@ pub fn list_snapshots(table: &LoadedTable) -> Result<RecordBatch> {
     let current = table.metadata.current_snapshot_id;
     let is_current: BooleanArray =
         snapshots().map(|snapshot| Some(current == Some(snapshot.snapshot_id))).collect();
-    let columns: [(&str, ArrayRef); 11] = [
-        ("snapshot_id", numbers(&|snapshot| Some(snapshot.snapshot_id))),
-        ("parent_id", numbers(&|snapshot| snapshot.parent_snapshot_id)),
-        ("sequence_number", numbers(&|snapshot| Some(snapshot.sequence_number))),
-        ("committed_at", Arc::new(times.with_timezone("UTC"))),
-        ("operation", Arc::new(operations)),
-        ("refs", Arc::new(refs.finish())),
-        ("is_current", Arc::new(is_current)),
-        ("added_rows", count(&["added-records"])),
-        ("removed_rows", count(&["deleted-records"])),
-        ("added_deletes", count(&["added-position-deletes", "added-equality-deletes"])),
-        ("total_rows", count(&["total-records"])),
+    let columns = vec![
+        numbers(&|snapshot| Some(snapshot.snapshot_id)),
+        numbers(&|snapshot| snapshot.parent_snapshot_id),
+        numbers(&|snapshot| Some(snapshot.sequence_number)),
+        Arc::new(times.with_timezone("UTC")),
+        Arc::new(operations),
+        Arc::new(refs.finish()),
+        Arc::new(is_current),
+        count(&["added-records"]),
+        count(&["deleted-records"]),
+        count(&["added-position-deletes", "added-equality-deletes"]),
+        count(&["total-records"]),
     ];
-    let nullable = columns.map(|(name, column)| (name, column, true));
-    Ok(RecordBatch::try_from_iter_with_nullable(nullable)?)
+    let counts = ["added_rows", "removed_rows", "added_deletes", "total_rows"];
+    let fields = snapshot_columns().into_iter().chain(counts.map(|name| (name, DataType::Int64)));
+    Ok(RecordBatch::try_new(schema_of(fields), columns)?)
 }
 
-pub(super) fn snapshots(table: &LoadedTable) -> Result<Arc<dyn TableProvider>> {
-    const COLUMNS: usize = 7;
-    let all = list_snapshots(table)?;
-    let fields = all.schema_ref().fields()[..COLUMNS].iter().map(|field| Field::clone(field));
-    let row = |at: usize| {
-        let columns = all.columns()[..COLUMNS].iter();
-        columns.map(|column| ScalarValue::try_from_array(column, at)).try_collect()
+const STEP_COLUMNS: [(&str, DataType); 9] = [
+    ("ordinal", DataType::Int32),
+    ("base_snapshot_id", DataType::Int64),
+    ("snapshot_id", DataType::Int64),
+    ("operation", DataType::Utf8),
+    ("strategy", DataType::Utf8),
+    ("data_files", DataType::Int64),
+    ("delete_files", DataType::Int64),
+    ("bytes", DataType::Int64),
+    ("fell_back", DataType::Utf8),
+];
+
+fn list_steps(plan: &DeltaPlan) -> Result<RecordBatch> {
+    let numbers = |value: &dyn Fn(&Step) -> Option<i64>| -> ArrayRef {
+        Arc::new(plan.steps.iter().map(value).collect::<Int64Array>())
     };
-    listing(fields.collect(), (0..all.num_rows()).map(row).try_collect()?)
-}
-
-pub(super) fn steps(plan: &DeltaPlan) -> Result<Arc<dyn TableProvider>> {
-    let columns = [
-        ("ordinal", DataType::Int32),
-        ("base_snapshot_id", DataType::Int64),
-        ("snapshot_id", DataType::Int64),
-        ("operation", DataType::Utf8),
-        ("strategy", DataType::Utf8),
-        ("data_files", DataType::Int64),
-        ("delete_files", DataType::Int64),
-        ("bytes", DataType::Int64),
-        ("fell_back", DataType::Utf8),
+    let texts = |value: &dyn Fn(&Step) -> Option<String>| -> ArrayRef {
+        Arc::new(plan.steps.iter().map(value).collect::<StringArray>())
+    };
+    let files = |step: &Step| plan.files(step.ordinal as usize);
+    let fell_back = |step: &Step| plan.fell_back.iter().chain(&step.fell_back).join("; ");
+    let columns: Vec<ArrayRef> = vec![
+        Arc::new(Int32Array::from_iter_values(plan.steps.iter().map(|step| step.ordinal))),
+        numbers(&|step| step.base),
+        numbers(&|step| Some(step.head)),
+        texts(&|step| step.operation.clone()),
+        texts(&|step| Some(step.strategy.to_string())),
+        numbers(&|step| Some(files(step).filter(|f| f.content == Content::Data).count() as i64)),
+        numbers(&|step| Some(files(step).filter(|f| f.content != Content::Data).count() as i64)),
+        numbers(&|step| Some(files(step).map(|f| f.bytes()).fold(0, i64::saturating_add_unsigned))),
+        texts(&|step| Some(fell_back(step)).filter(|reasons| !reasons.is_empty())),
     ];
-    let rows = plan.steps.iter().enumerate().map(|(ordinal, step)| {
-        let (data, deletes): (Vec<_>, Vec<_>) =
-            plan.files(ordinal).partition(|file| file.content == Content::Data);
-        let bytes = data
-            .iter()
-            .chain(&deletes)
-            .fold(0i64, |sum, file| sum.saturating_add_unsigned(file.bytes()));
-        let fell_back = plan.fell_back.iter().chain(&step.fell_back).join("; ");
-        vec![
-            step.ordinal.into(),
-            step.base.into(),
-            step.head.into(),
-            step.operation.as_deref().into(),
-            step.strategy.to_string().into(),
-            (data.len() as i64).into(),
-            (deletes.len() as i64).into(),
-            bytes.into(),
-            ScalarValue::Utf8(Some(fell_back).filter(|reasons| !reasons.is_empty())),
-        ]
-    });
-    listing(
-        columns.map(|(name, data_type)| Field::new(name, data_type, true)).into(),
-        rows.collect(),
-    )
-}
-
-/// Rows as literals. Unlike scans of memory tables, such plans differ when their rows do, and
-/// can be sent to a cluster.
-fn listing(fields: Vec<Field>, rows: Vec<Vec<ScalarValue>>) -> Result<Arc<dyn TableProvider>> {
-    let schema = |fields: Vec<Field>| DFSchema::try_from(Schema::new(fields)).map(Arc::new);
-    let values = rows.into_iter().map(|row| row.into_iter().map(lit).collect()).collect_vec();
-    let plan = match values.is_empty() {
-        true => LogicalPlan::EmptyRelation(EmptyRelation {
-            produce_one_row: false,
-            schema: schema(fields)?,
-        }),
-        // `datafusion-proto` gives the columns of VALUES these names, whatever they had.
-        false => {
-            let numbered = fields
-                .iter()
-                .zip(1..)
-                .map(|(field, n)| field.clone().with_name(format!("column{n}")));
-            let numbered = numbered.collect_vec();
-            let names =
-                numbered.iter().zip(&fields).map(|(from, to)| ident(from.name()).alias(to.name()));
-            let names = names.collect_vec();
-            let values = LogicalPlan::Values(Values { schema: schema(numbered)?, values });
-            LogicalPlanBuilder::from(values).project(names)?.build()?
-        }
-    };
-    Ok(Arc::new(ViewTable::new(plan, None)))
+    Ok(RecordBatch::try_new(schema_of(STEP_COLUMNS), columns)?)
 }

@@ -1,32 +1,43 @@
 //! The feed in DataFusion: the table provider, the SQL functions and the keep-deletes rule.
 
+mod analyzer;
 mod arguments;
 mod blocking;
+mod calls;
 mod catalog;
 mod functions;
 mod keep_deletes;
 mod listings;
+mod lookup;
 mod mark_joins;
 mod provider;
+mod query_tables;
+#[cfg(feature = "lake-catalog")]
+mod resolver;
 mod spark_clause;
 mod tables;
 
 use std::sync::Arc;
 
 use datafusion::error::Result;
+use datafusion::execution::FunctionRegistry;
 use datafusion::prelude::{DataFrame, SessionContext};
 
 #[cfg(feature = "proto")]
 pub(crate) use blocking::wait_for;
 pub use catalog::register_catalog;
 pub use listings::list_snapshots;
+#[cfg(feature = "proto")]
+pub(crate) use listings::{Listed, Listing};
 pub use provider::{ChangesTableProvider, Distributed};
+pub(crate) use query_tables::QueryTables;
 #[cfg(feature = "proto")]
 pub(crate) use tables::CurrentRows;
 pub use tables::register_table;
 
 use self::keep_deletes::KeepDeletes;
 use self::mark_joins::RefreshMarkJoins;
+use crate::request::ChainPlanner;
 use crate::storage::Caches;
 
 /// Adds `changes()`, `change_events()`, `change_plan()` and `snapshots()` to a session, with
@@ -45,8 +56,10 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
         }
         let caches = Caches::of(state.config());
         state.config_mut().set_extension(caches);
+        state.add_analyzer_rule(Arc::new(analyzer::ReadyQuery));
         state.add_analyzer_rule(Arc::new(KeepDeletes));
-        state.register_relation_planner(Arc::new(functions::CallPlanner))?;
+        state.register_expr_planner(Arc::new(ChainPlanner))?;
+        state.register_relation_planner(Arc::new(calls::CallPlanner))?;
         state.optimizers().to_vec()
     };
     // A session can only append an optimizer rule, and ours have their places.
@@ -69,11 +82,15 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
 /// SELECT * FROM orders CHANGES FROM VERSION 3 EXCLUSIVE TO VERSION 7
 /// ```
 ///
-/// Unlike `ctx.sql`, it leaves the runtime free while the query's tables load.
+/// Unlike `ctx.sql`, it leaves the runtime free while the query's tables load, and it loads each
+/// only once: the frame's first run reads the versions that were loaded to plan it.
 pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
     let state = ctx.state();
     let statement = spark_clause::parse(&state, query)?;
-    let plan =
-        blocking::off_runtime(async move { state.statement_to_plan(statement).await }).await??;
-    ctx.execute_logical_plan(plan).await
+    let tables = Arc::<QueryTables>::default();
+    let planning = tables.clone().during(async move { state.statement_to_plan(statement).await });
+    let plan = blocking::off_runtime(planning).await??;
+    let (mut state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
+    state.config_mut().set_extension(tables);
+    Ok(DataFrame::new(state, plan))
 }

@@ -17,6 +17,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
 use itertools::Itertools;
 
+use super::query_tables::{QueryTables, Run};
 use crate::catalog::TableSource;
 use crate::exec::PlannedFeed;
 use crate::model::{Bound, ChangesOptions, Output, Result, printable};
@@ -25,8 +26,8 @@ use crate::request::{BoundFeed, Bounds, Conjunct, Rule, is_self_contained, unqua
 
 /// The changes of an Iceberg table between two bounds, as a table.
 ///
-/// Its schema is fixed when it is made. Each scan loads the source and resolves the bounds
-/// again, so an open `to` reaches the latest commit.
+/// Its schema is fixed when it is made. Each query loads the source and resolves the bounds
+/// again, so an open `to` reaches the latest commit. All scans of one query see one version.
 ///
 /// ```
 /// # use std::sync::Arc;
@@ -59,6 +60,8 @@ pub struct ChangesTableProvider {
     /// Whether the keep-deletes rule ran before its plan was sent here. The filters that are left
     /// above it are then plain SQL.
     pub(crate) was_analyzed_elsewhere: bool,
+    /// Those of the query that scans it, once the analyzer has run.
+    pub(crate) tables: Option<Arc<QueryTables>>,
 }
 
 /// Marks a session whose physical plans run on several machines:
@@ -105,7 +108,8 @@ impl ChangesTableProvider {
         let conjuncts = moved.chain(pushed.iter().map(|expr| (expr.clone(), self.pushed)));
         let conjuncts = conjuncts.map(|(expr, rule)| Conjunct { expr, rule }).collect_vec();
         let query = self.feed.query(session, projection, &conjuncts, limit)?;
-        let table = self.feed.source.load(session).await?;
+        let table =
+            self.tables.clone().unwrap_or_default().load(&self.feed.source, session).await?;
         let window = self.feed.window(&table).await?;
         PlannedFeed::new(query, &window, &session.task_ctx(), self.is_distributed).await
     }
@@ -143,6 +147,7 @@ impl From<BoundFeed> for ChangesTableProvider {
             is_named: false,
             is_distributed: false,
             was_analyzed_elsewhere: false,
+            tables: None,
         }
     }
 }
@@ -181,7 +186,16 @@ impl TableProvider for ChangesTableProvider {
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         let is_distributed =
             self.is_distributed || session.config().get_extension::<Distributed>().is_some();
-        let scanned = Self { is_distributed, ..self.clone() };
-        Ok(scanned.prepare(session, projection, filters, limit).await?.into_operator()?)
+        let scan = |tables| async move {
+            let scanned = Self { is_distributed, tables: Some(tables), ..self.clone() };
+            scanned.prepare(session, projection, filters, limit).await?.into_operator()
+        };
+        if let Some(tables) = &self.tables {
+            return Ok(scan(tables.clone()).await?);
+        }
+        let run = Run::of(session);
+        let operator = scan(run.tables.clone()).await?;
+        run.add(&operator);
+        Ok(operator)
     }
 }

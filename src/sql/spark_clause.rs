@@ -10,7 +10,7 @@
 
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SessionState;
-use datafusion::sql::parser::{DFParserBuilder, Statement};
+use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -19,8 +19,27 @@ use itertools::Itertools;
 
 use super::functions::{Function, snowflake_clause};
 use crate::model::Error;
+use crate::request::{make_shallow, parse_within_limits};
 
 pub(super) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
+    parse_within_limits(query, || {
+        let mut statement = parse_with_clauses(state, query)?;
+        let mut inner = &mut statement;
+        while let Statement::Explain(explain) = inner {
+            inner = &mut explain.statement;
+        }
+        match inner {
+            Statement::Statement(statement) => make_shallow(statement)?,
+            Statement::CopyTo(CopyToStatement { source: CopyToSource::Query(query), .. }) => {
+                make_shallow(query)?
+            }
+            _ => {}
+        }
+        Ok(statement)
+    })
+}
+
+fn parse_with_clauses(state: &SessionState, query: &str) -> Result<Statement> {
     let settings = &state.config_options().sql_parser;
     let dialect = dialect_from_str(settings.dialect)
         .ok_or_else(|| Error::bug("the session's dialect is unknown"))?;

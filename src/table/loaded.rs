@@ -1,7 +1,9 @@
 //! A table as of one metadata file.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use foldhash::quality::FixedState;
 use iceberg::spec::{NestedFieldRef, SchemaRef, prune_columns};
 
 use super::metadata::{Snapshot, SnapshotRef, TableMetadata};
@@ -32,6 +34,13 @@ impl LoadedTable {
     /// The name used in errors and plans.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// A name that tells it, read in one schema, from other tables and versions of that name.
+    pub(crate) fn versioned_name(&self, schema_id: i32) -> String {
+        let current = self.metadata.current_snapshot_id;
+        let identity = (self.uuid(), self.last_updated_ms(), current, schema_id);
+        format!("{}@{:08x}", self.name, FixedState::default().hash_one(identity) as u32)
     }
 
     /// The metadata file that it was loaded from, unless it was built in memory.

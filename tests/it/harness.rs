@@ -1,12 +1,18 @@
 //! Sessions, queries and seeds for the tests.
 
+use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::datasource::empty::EmptyTable;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::{ExecutionPlan, collect, displayable};
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_iceberg_changes::{CacheBudgets, Caches, Error, register, sql};
@@ -56,6 +62,43 @@ pub fn session_caching(budgets: CacheBudgets) -> SessionContext {
 
 pub const NO_CACHES: CacheBudgets =
     CacheBudgets { table_metadata: 0, manifest_lists: 0, manifests: 0, footers: 0 };
+
+/// Gives `ctx` the table `on_scan`, of one integer column and no rows, whose scans call `act`. The
+/// session then makes each query's scans one by one, so `act` comes between its neighbours.
+pub fn register_on_scan(ctx: &SessionContext, act: impl Fn() + Send + Sync + 'static) {
+    ctx.state_ref().write().config_mut().options_mut().execution.planning_concurrency = 1;
+    ctx.register_table("on_scan", Arc::new(OnScan(Box::new(act)))).unwrap();
+}
+
+struct OnScan(Box<dyn Fn() + Send + Sync>);
+
+impl fmt::Debug for OnScan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnScan")
+    }
+}
+
+#[async_trait]
+impl TableProvider for OnScan {
+    fn schema(&self) -> SchemaRef {
+        Arc::new(Schema::new(vec![Field::new("n", DataType::Int64, false)]))
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        self.0();
+        EmptyTable::new(self.schema()).scan(session, projection, &[], None).await
+    }
+}
 
 /// A finished query.
 pub struct Outcome {

@@ -1,1 +1,275 @@
-//! Transactions, expiry and concurrent writers.
+//! Commits, holes in a table's history, the version that a query sees, and SQL at its limits.
+
+use std::fs;
+use std::sync::{Arc, Mutex};
+
+use datafusion::prelude::{DataFrame, SessionContext};
+use datafusion_iceberg_changes::{
+    Bound, ChangesOptions, ChangesTableProvider, Error, TableSource, register_table, sql,
+};
+use iceberg::spec::PrimitiveType;
+use itertools::Itertools;
+use serde_json::json;
+
+use crate::harness::{Outcome, config, feed_error, register_on_scan, rows, session};
+use crate::support::{Mode, TestTable, orders, primitive_schema};
+
+fn append(table: &mut TestTable, id: i64) -> i64 {
+    table.append(&table.generate(id..id + 1, &["i"]))
+}
+
+/// Commit N appends the id N, N seconds into 2024.
+fn appends(version: u8, count: i64) -> TestTable {
+    let mut table = TestTable::new(version, orders());
+    for id in 1..=count {
+        append(&mut table, id);
+    }
+    table
+}
+
+/// Deletes every row and then appends `ids`, in one commit.
+fn overwrite(table: &mut TestTable, ids: std::ops::Range<i64>) {
+    table.transaction(|table| {
+        table.commit(|commit| commit.remove_files(|_| true));
+        table.append(&table.generate(ids, &["i"]));
+    });
+}
+
+fn changes(table: &TestTable, arguments: &str) -> String {
+    format!(
+        "SELECT _change_ordinal, _change_type, id FROM changes('{}', {arguments})",
+        table.path()
+    )
+}
+
+async fn changed(table: &TestTable, arguments: &str) -> Vec<String> {
+    rows(&session(), &changes(table, arguments)).await
+}
+
+async fn refusal(table: &TestTable, arguments: &str) -> Error {
+    feed_error(&session(), &changes(table, arguments)).await
+}
+
+#[tokio::test]
+async fn the_metadata_log_is_followed_back_until_a_file_is_gone() {
+    let mut table = appends(2, 2);
+    table.metadata_log_length = 1;
+    overwrite(&mut table, 2..4);
+    let overwritten = table.metadata_path();
+    append(&mut table, 4);
+    append(&mut table, 5);
+    let commits = ["0 DELETE 1", "0 INSERT 3", "1 INSERT 4", "2 INSERT 5"];
+    assert_eq!(changed(&table, "'seq:2'").await, commits);
+    assert_eq!(changed(&table, "'main~3'").await, commits);
+
+    fs::remove_file(overwritten).unwrap();
+    assert_eq!(
+        changed(&table, "'seq:2', 'seq:4'").await,
+        ["0 DELETE 1", "0 DELETE 2", "1 INSERT 2", "1 INSERT 3"]
+    );
+}
+
+#[tokio::test]
+async fn an_expired_from_may_be_followed_by_a_transaction() {
+    let mut table = appends(2, 1);
+    let from = table.head().unwrap();
+    table.transaction(|table| {
+        append(table, 2);
+        table.commit(|commit| commit.delete(Mode::CopyOnWrite, "id = 1"));
+    });
+    table.expire(2);
+    assert_eq!(changed(&table, &from.to_string()).await, ["0 DELETE 1", "0 INSERT 2"]);
+}
+
+#[tokio::test]
+async fn a_bound_in_a_hole_is_refused() {
+    for version in [1, 2] {
+        let mut table = appends(version, 5);
+        let ids = table.snapshot_ids();
+        table.expire_leaving_holes(&ids[1..3]);
+        let numbered = (version > 1).then_some("'seq:3'");
+        for bound in ["'main~2'", "'2024-01-01 00:00:03.5'"].into_iter().chain(numbered) {
+            let error = refusal(&table, bound).await;
+            assert!(matches!(error, Error::NeedsFullReload(_)), "{bound}: {error}");
+            let error = refusal(&table, &format!("NULL, {bound}")).await;
+            assert!(matches!(error, Error::InvalidRequest(_)), "{bound}: {error}");
+        }
+        // The metadata log shows that the first commit was still current.
+        assert_eq!(changed(&table, "NULL, '2024-01-01 00:00:01.5'").await, ["0 INSERT 1"]);
+        assert_eq!(changed(&table, "'2024-01-01 00:00:04.5'").await, ["0 INSERT 5"]);
+    }
+}
+
+#[tokio::test]
+async fn a_rollback_to_an_expired_snapshot_leaves_a_hole() {
+    let mut table = appends(2, 3);
+    let second = table.snapshot_ids()[1];
+    table.rollback(second);
+    append(&mut table, 4);
+    table.expire_leaving_holes(&[second]);
+    for bound in ["'main~1'", "'2024-01-01 00:00:04.5'"] {
+        assert!(matches!(refusal(&table, bound).await, Error::NeedsFullReload(_)), "{bound}");
+    }
+}
+
+#[tokio::test]
+async fn a_parent_of_minus_one_is_none() {
+    let mut table = appends(2, 1);
+    table.publish_edited(|metadata| metadata["snapshots"][0]["parent-snapshot-id"] = json!(-1));
+    assert_eq!(changed(&table, "'main~1'").await, ["0 INSERT 1"]);
+    assert_eq!(changed(&table, "'2000-01-01'").await, ["0 INSERT 1"]);
+}
+
+#[tokio::test]
+async fn a_schema_past_the_depth_limit_fails_only_its_own_windows() {
+    let mut table = appends(2, 1);
+    let first = table.head().unwrap();
+    table.publish_edited(|metadata| {
+        let nested = (0..50).fold(json!("int"), |inner, depth| {
+            let field = json!({ "id": 100 + depth, "name": "a", "required": false, "type": inner });
+            json!({ "type": "struct", "schema-id": 1, "fields": [field] })
+        });
+        metadata["schemas"].as_array_mut().unwrap().push(nested);
+        metadata["current-schema-id"] = json!(1);
+    });
+    let error = refusal(&table, "NULL").await;
+    assert!(
+        matches!(error, Error::Unsupported(_)) && error.to_string().contains("limit"),
+        "{error}"
+    );
+    assert_eq!(changed(&table, &format!("NULL, {first}")).await, ["0 INSERT 1"]);
+}
+
+async fn run_once(frame: &DataFrame) -> Outcome {
+    Outcome::of(frame.clone()).await.unwrap()
+}
+
+/// Gives `ctx` a table `on_scan`, whose scans append a row to `table`.
+fn append_on_scan(ctx: &SessionContext, table: TestTable) {
+    let table = Mutex::new(table);
+    register_on_scan(ctx, move || {
+        append(&mut table.lock().unwrap(), 0);
+    });
+}
+
+/// The row count of each relation, with a scan of `on_scan` between each two.
+fn counts(relations: &[&str]) -> String {
+    let mut counts = relations.iter().map(|from| format!("SELECT count(*) FROM {from}"));
+    counts.join(" UNION ALL SELECT * FROM on_scan UNION ALL ")
+}
+
+#[tokio::test]
+async fn one_query_sees_one_version_under_any_name() {
+    let (ctx, table) = (session(), appends(2, 1));
+    let by_path = format!("changes('file://{}/', NULL)", table.path());
+    register_table(&ctx, "t", TableSource::path(table.path())).await.unwrap();
+    append_on_scan(&ctx, table);
+    ctx.sql("CREATE VIEW v AS SELECT * FROM change_events(t, NULL)").await.unwrap();
+    let query =
+        counts(&["changes(t, NULL)", "t", &by_path, "v", "snapshots(t)", "change_plan(t, NULL)"]);
+
+    let frame = ctx.sql(&query).await.unwrap();
+    assert_eq!(run_once(&frame).await.rows(), ["1"; 6]);
+    assert_eq!(run_once(&frame).await.rows(), ["6"; 6]);
+    ctx.sql(&format!("PREPARE counts AS {query}")).await.unwrap();
+    assert_eq!(rows(&ctx, "EXECUTE counts").await, ["11"; 6]);
+    assert_eq!(rows(&ctx, "EXECUTE counts").await, ["16"; 6]);
+}
+
+#[tokio::test]
+async fn providers_alone_see_one_version_in_each_query() {
+    let (ctx, table) = (SessionContext::new_with_config(config()), appends(2, 1));
+    let (state, source) = (ctx.state(), TableSource::path(table.path()));
+    register_table(&ctx, "t", source.clone()).await.unwrap();
+    let options = ChangesOptions::new();
+    let feed = ChangesTableProvider::try_new(&state, source, Bound::Open, Bound::Open, options);
+    ctx.register_table("feed", Arc::new(feed.await.unwrap())).unwrap();
+    append_on_scan(&ctx, table);
+
+    let frame = ctx.sql(&counts(&["feed", "t", "feed"])).await.unwrap();
+    let first = run_once(&frame).await;
+    assert_eq!(run_once(&frame).await.rows(), ["3"; 3]);
+    assert_eq!(first.rows(), ["1"; 3]);
+}
+
+#[tokio::test]
+async fn the_first_run_reads_the_version_that_planning_loaded() {
+    let (ctx, mut table) = (session(), appends(2, 1));
+    let query = changes(&table, "NULL");
+    sql(&ctx, &format!("CREATE VIEW v AS {query}")).await.unwrap();
+    let frame = sql(&ctx, &query).await.unwrap();
+    append(&mut table, 2);
+    assert_eq!(run_once(&frame).await.row_count(), 1);
+    assert_eq!(run_once(&frame).await.row_count(), 2);
+    assert_eq!(rows(&ctx, "SELECT count(*) FROM v").await, ["2"]);
+}
+
+/// A predicate's ids through `sql`, `ctx.sql` and `filter`.
+async fn ids_each_way(table: &TestTable, predicate: &str) -> Vec<Result<Vec<String>, String>> {
+    let (ctx, call) = (session(), format!("SELECT id FROM changes('{}', NULL", table.path()));
+    let with_where = format!("{call}) WHERE {predicate}");
+    let with_filter = format!("{call}, filter => '{}')", predicate.replace('\'', "''"));
+    let mut results = Vec::new();
+    for frame in
+        [sql(&ctx, &with_where).await, ctx.sql(&with_where).await, ctx.sql(&with_filter).await]
+    {
+        let outcome = async { Outcome::of(frame?).await }.await;
+        results.push(outcome.map(|outcome| outcome.rows()).map_err(|error| error.to_string()));
+    }
+    results
+}
+
+async fn assert_ids(table: &TestTable, predicate: &str, expected: &[&str]) {
+    for ids in ids_each_way(table, predicate).await {
+        assert_eq!(ids.unwrap_or_else(|error| panic!("{predicate:.80}: {error}")), expected);
+    }
+}
+
+#[tokio::test]
+async fn long_chains_work_or_name_a_limit() {
+    let table = appends(2, 3);
+    let mut terms = (2..1500).map(|id| format!("(id = {id} AND name IS NULL)"));
+    assert_ids(&table, &terms.join(" OR "), &["2", "3"]).await;
+    assert_ids(&table, &format!("id{} = 2", " + 0".repeat(100)), &["2"]).await;
+    assert_ids(&table, &(2..495).map(|id| format!("id <> {id}")).join(" AND "), &["1"]).await;
+    for result in ids_each_way(&table, &format!("id{} = 2", " + 0".repeat(3000))).await {
+        assert!(result.unwrap_err().contains("limit of 500 levels"));
+    }
+
+    let ctx = session();
+    for query in [
+        format!("SELECT 1{}", "+1".repeat(200_000)),
+        format!("SELECT 1{}", " UNION ALL SELECT 1".repeat(5_000)),
+        format!("SELECT '{}'", "a".repeat(5 << 20)),
+    ] {
+        assert!(feed_error(&ctx, &query).await.to_string().contains("the limit of"));
+    }
+}
+
+#[tokio::test]
+async fn timestamps_compare_up_to_the_year_9999() {
+    for kind in [PrimitiveType::Timestamp, PrimitiveType::Timestamptz] {
+        let schema = primitive_schema([("id", PrimitiveType::Long), ("ts", kind)]);
+        let mut table = TestTable::new(2, schema);
+        table.append(&table.batch(json!([[1, "2024-01-01T00:00:00"], [2, "9999-12-31T23:59:59"]])));
+        for predicate in [
+            "ts = '9999-12-31 23:59:59'",
+            "ts = TIMESTAMP '9999-12-31 23:59:59'",
+            "ts >= DATE '9999-12-31'",
+            "ts BETWEEN '2025-01-01' AND '9999-12-31 23:59:59.999999'",
+            "ts IN ('1000-01-01', '9999-12-31 23:59:59')",
+            "ts > '2024-01-01' OR id = 7",
+        ] {
+            assert_ids(&table, predicate, &["2"]).await;
+        }
+        let ctx = session();
+        register_table(&ctx, "t", TableSource::path(table.path())).await.unwrap();
+        for query in [
+            "SELECT id FROM changes(t, NULL) WHERE ts > now()",
+            "SELECT id FROM t WHERE ts > now()",
+            "SELECT max(CASE WHEN ts = '9999-12-31 23:59:59' THEN id END) FROM t",
+        ] {
+            assert_eq!(rows(&ctx, query).await, ["2"], "{query}");
+        }
+    }
+}

@@ -356,8 +356,16 @@ impl TestTable {
 
     /// Makes many changes in one commit.
     pub fn transaction(&mut self, changes: impl FnOnce(&mut Self)) {
-        self.publishing = false;
+        self.begin_transaction();
         changes(self);
+        self.end_transaction();
+    }
+
+    pub fn begin_transaction(&mut self) {
+        self.publishing = false;
+    }
+
+    pub fn end_transaction(&mut self) {
         self.publishing = true;
         self.publish();
     }

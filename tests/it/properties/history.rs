@@ -3,19 +3,56 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use iceberg::spec::{PrimitiveType, Transform};
+use arrow::array::{ArrayRef, RecordBatch, StringArray, UInt32Array};
+use arrow::compute::take;
+use arrow::util::display::array_value_to_string;
+use iceberg::spec::{NestedField, PrimitiveType, Schema, Transform};
 use itertools::Itertools;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
+use serde_json::json;
 
 use super::model::{Row, minus, project, rows_of, same_rows};
 use super::predicate::{Predicate, Predicates};
 use crate::support::{Layout, Mode, Scope, TableFile, TestTable, primitive_schema};
 
+/// A metadata log that no history outgrows, so that older metadata files may go.
+const LONG_LOG: usize = 100;
+
 /// The last is added in the course of some histories.
-const COLUMNS: [&str; 6] = ["id", "name", "country", "amount", "score", "extra"];
+const COLUMNS: [&str; 7] = ["id", "name", "country", "amount", "score", NESTED, "extra"];
+
+/// A struct of a number, a list and a map.
+pub const NESTED: &str = "place";
+
+fn schema() -> Schema {
+    use PrimitiveType::{Double, Int, Long, String};
+    let flat = primitive_schema(COLUMNS.into_iter().zip([Long, String, String, Int, Double]));
+    let tags =
+        json!({ "type": "list", "element-id": 10, "element": "string", "element-required": false });
+    let visits = json!({
+        "type": "map", "key-id": 11, "key": "string", "value-id": 12, "value": "int", "value-required": false,
+    });
+    let fields = [(7, "zip", json!("int")), (8, "tags", tags), (9, "visits", visits)]
+        .map(|(id, name, kind)| json!({ "id": id, "name": name, "type": kind, "required": false }));
+    let place = serde_json::from_value(json!({ "type": "struct", "fields": fields })).unwrap();
+    let place = Arc::new(NestedField::optional(6, NESTED, place));
+    flat.into_builder().with_fields([place]).build().unwrap()
+}
+
+/// The values of [`NESTED`], which differ as little as they can.
+fn places(table: &TestTable) -> ArrayRef {
+    let places = [
+        json!([null, null, null]),
+        json!([1, [], {}]),
+        json!([1, ["a"], {}]),
+        json!([1, ["a", null], { "a": 1 }]),
+        json!([1, ["a", null], { "a": null }]),
+    ];
+    let rows = places.into_iter().map(|place| json!([null, null, null, null, null, place]));
+    table.batch(rows.collect()).column_by_name(NESTED).unwrap().clone()
+}
 
 /// The values that columns take. They are few, so that rows and keys repeat.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +75,8 @@ impl Domain {
 
 pub struct Snapshot {
     pub parent: Option<i64>,
+    /// Whether one commit added it and its parent.
+    pub shares_commit: bool,
     pub sequence_number: usize,
     pub columns: &'static [&'static str],
     /// With their row ids.
@@ -53,15 +92,20 @@ pub struct History {
     pub log: Vec<String>,
     rows: Vec<Row>,
     commits: usize,
+    /// In a transaction, the snapshot that it started from.
+    transaction_base: Option<i64>,
+    places: ArrayRef,
 }
 
 impl History {
     pub fn random(rng: &mut StdRng, domain: Domain, changes: usize) -> Self {
-        use PrimitiveType::{Double, Int, Long, String};
         let version = *[1, 2, 2, 2, 3, 3].choose(rng).unwrap();
-        let schema = primitive_schema(COLUMNS.into_iter().zip([Long, String, String, Int, Double]));
+        let mut table = TestTable::new(version, schema());
+        table.metadata_log_length = *[1, 3, LONG_LOG].choose(rng).unwrap();
         let mut history = History {
-            table: TestTable::new(version, schema),
+            places: places(&table),
+            transaction_base: None,
+            table,
             domain,
             snapshots: HashMap::new(),
             log: vec![format!("format v{version}")],
@@ -98,7 +142,7 @@ impl History {
             most_manifests: *[2, 100, 100].choose(rng).unwrap(),
             ..Layout::default()
         };
-        match rng.random_range(0..24) {
+        match rng.random_range(0..28) {
             0..3 => self.append(rng),
             3..7 => self.delete(rng),
             7..12 => self.update(rng),
@@ -109,9 +153,31 @@ impl History {
             19 | 20 => self.rollback(rng),
             21 => self.repartition(rng),
             22 => self.expire(rng),
+            23..26 => self.transaction(rng),
             _ if self.columns().contains(&"extra") => self.update(rng),
             _ => self.table.add_column("extra", PrimitiveType::Long),
         }
+    }
+
+    /// Adds one snapshot.
+    pub fn edit(&mut self, rng: &mut StdRng) {
+        match rng.random_range(0..5) {
+            0 => self.append(rng),
+            1 => self.delete(rng),
+            2 => self.rewrite(rng),
+            3 if self.table.version() > 1 => self.delete_keys(rng),
+            _ => self.update(rng),
+        }
+    }
+
+    fn transaction(&mut self, rng: &mut StdRng) {
+        self.log.push("begin".to_owned());
+        self.transaction_base = self.table.head();
+        self.table.begin_transaction();
+        (0..rng.random_range(2..5)).for_each(|_| self.edit(rng));
+        self.table.end_transaction();
+        self.transaction_base = None;
+        self.log.push("end".to_owned());
     }
 
     fn append(&mut self, rng: &mut StdRng) {
@@ -144,7 +210,8 @@ impl History {
     fn update(&mut self, rng: &mut StdRng) {
         let (mode, predicate) = (self.mode(rng), self.predicate(rng));
         let column = *self.columns().choose(rng).unwrap();
-        let value = rng.random_bool(0.8).then(|| self.domain.value(rng, column));
+        let value =
+            (column != NESTED && rng.random_bool(0.8)).then(|| self.domain.value(rng, column));
         let literal = value.as_ref().map_or("NULL".to_owned(), |value| format!("'{value}'"));
         for row in self.rows.iter_mut().filter(|row| predicate.is_true(row)) {
             row.remove(column);
@@ -219,7 +286,9 @@ impl History {
     fn expire(&mut self, rng: &mut StdRng) {
         let keep = rng.random_range(2..8);
         self.table.expire(keep);
-        self.table.remove_orphans();
+        if self.table.metadata_log_length == LONG_LOG {
+            self.table.remove_orphans();
+        }
         self.snapshots.retain(|id, _| self.table.snapshot_ids().contains(id));
         self.log.push(format!("expire all but {keep}"));
     }
@@ -249,7 +318,9 @@ impl History {
         self.commits += 1;
         let sequence_number = if self.table.version() == 1 { 0 } else { self.commits };
         let columns = self.columns();
-        self.snapshots.insert(id, Snapshot { parent, sequence_number, columns, rows });
+        let shares_commit = self.transaction_base.is_some_and(|base| Some(base) != parent);
+        self.snapshots
+            .insert(id, Snapshot { parent, shares_commit, sequence_number, columns, rows });
     }
 
     fn mode(&self, rng: &mut StdRng) -> Mode {
@@ -275,7 +346,10 @@ impl History {
             Some(row) if rng.random_bool(0.3) => row.clone(),
             _ => (self.columns().iter())
                 .filter_map(|name| {
-                    let value = self.domain.value(rng, name);
+                    let value = match *name {
+                        NESTED => self.place(rng.random_range(0..self.places.len())),
+                        _ => self.domain.value(rng, name),
+                    };
                     (!rng.random_bool(nulls)).then(|| (name.to_string(), value))
                 })
                 .collect(),
@@ -289,9 +363,19 @@ impl History {
         move |file| paths.contains(file.path())
     }
 
-    /// Columns of text, which the writer casts.
+    fn place(&self, at: usize) -> String {
+        array_value_to_string(&self.places, at).unwrap()
+    }
+
+    /// Flat columns are text, which the writer casts.
     fn batch(&self, rows: &[Row]) -> RecordBatch {
         let column = |name: &str| -> ArrayRef {
+            if name == NESTED {
+                let texts = (0..self.places.len()).map(|at| self.place(at)).collect_vec();
+                let at = |row: &Row| texts.iter().position(|text| Some(text) == row.get(name));
+                let indices: UInt32Array = rows.iter().map(|row| Some(at(row)? as u32)).collect();
+                return take(&self.places, &indices, None).unwrap();
+            }
             Arc::new(rows.iter().map(|row| row.get(name)).collect::<StringArray>())
         };
         RecordBatch::try_from_iter(self.columns().iter().map(|name| (name, column(name)))).unwrap()

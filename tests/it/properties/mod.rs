@@ -7,7 +7,7 @@ mod model;
 mod predicate;
 mod query;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
@@ -20,7 +20,7 @@ use rand::{Rng, SeedableRng};
 use self::history::{Domain, History};
 use self::model::{Pairing, Row, minus, project, rows_of, same_rows};
 use self::query::Query;
-use crate::harness::{Outcome, seeds, session_with, try_run};
+use crate::harness::{Outcome, register_on_scan, seeds, session_with, try_run};
 
 /// A history, and a session to query it in.
 struct Trial {
@@ -179,6 +179,27 @@ async fn key_only_deletes_keep_a_replica_equal() {
         }
     }
     assert!(key_only_rows > 0, "no window had a key-only delete");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_commit_during_a_query_changes_no_row() {
+    for seed in seeds(500..506) {
+        let mut trial = Trial::new(seed);
+        let mut query = trial.watching();
+        while query.to.is_some() {
+            query = trial.watching();
+        }
+        let (once, sql) = (query.expected(&trial.history).unwrap(), query.sql(&trial.history));
+        let Trial { rng, history, ctx } = trial;
+        let writer = Mutex::new((history, rng));
+        register_on_scan(&ctx, move || {
+            let (history, rng) = &mut *writer.lock().unwrap();
+            history.edit(rng);
+        });
+        let twice = format!("{sql} UNION ALL SELECT q.* FROM ({sql}) q, on_scan UNION ALL {sql}");
+        let batches = ctx.sql(&twice).await.unwrap().collect().await.unwrap();
+        same_rows(&[&once[..], &once].concat(), &rows_of(&batches)).unwrap();
+    }
 }
 
 /// Applies `feed` step by step to a replica of the rows that the query's `WHERE` holds for.

@@ -7,7 +7,7 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
-use super::history::Domain;
+use super::history::{Domain, NESTED};
 use super::model::Row;
 
 #[derive(Clone, Debug)]
@@ -65,13 +65,16 @@ pub struct Predicates<'a> {
 
 impl Predicates<'_> {
     pub fn comparison(&self, rng: &mut StdRng) -> Predicate {
-        let (column, literal) = self.operands(rng);
-        Predicate::Compare(column, ["=", "<>", "<", ">="].choose(rng).unwrap(), literal)
+        self.on_a_column(rng, |rng, path, column| {
+            let op = ["=", "<>", "<", ">="].choose(rng).unwrap();
+            Predicate::Compare(path, op, Literal::random(rng, self.domain, column))
+        })
     }
 
     pub fn subquery(&self, rng: &mut StdRng) -> Predicate {
-        let (column, literal) = self.operands(rng);
-        Predicate::InSubquery(column, literal)
+        self.on_a_column(rng, |rng, path, column| {
+            Predicate::InSubquery(path, Literal::random(rng, self.domain, column))
+        })
     }
 
     pub fn any(&self, rng: &mut StdRng) -> Predicate {
@@ -82,24 +85,30 @@ impl Predicates<'_> {
         let inner = |rng: &mut StdRng| self.nested(rng, depth - 1);
         match rng.random_range(0..13) {
             _ if depth == 0 => self.comparison(rng),
-            0 => Predicate::IsNull(self.operands(rng).0),
+            0 => self.on_a_column(rng, |_, path, _| Predicate::IsNull(path)),
             1 => Predicate::IsTrue(inner(rng).into()),
             2 | 3 => Predicate::Not(inner(rng).into()),
             4 => Predicate::And([inner(rng), inner(rng)].into()),
             5 | 6 => Predicate::Or([inner(rng), inner(rng)].into()),
-            7 => {
-                let column = self.columns.choose(rng).unwrap();
+            7 => self.on_a_column(rng, |rng, path, column| {
                 let count = rng.random_range(1..7);
                 let list = (0..count).map(|_| Literal::random(rng, self.domain, column));
-                Predicate::In(self.path(column), list.collect())
-            }
+                Predicate::In(path, list.collect())
+            }),
             _ => self.comparison(rng),
         }
     }
 
-    fn operands(&self, rng: &mut StdRng) -> (String, Literal) {
-        let column = self.columns.choose(rng).unwrap();
-        (self.path(column), Literal::random(rng, self.domain, column))
+    /// What `make` gives for a flat column's path and name. The nested one is only tested for NULL.
+    fn on_a_column(
+        &self,
+        rng: &mut StdRng,
+        make: impl FnOnce(&mut StdRng, String, &str) -> Predicate,
+    ) -> Predicate {
+        match *self.columns.choose(rng).unwrap() {
+            NESTED => Predicate::IsNull(self.path(NESTED)),
+            column => make(rng, self.path(column), column),
+        }
     }
 
     fn path(&self, column: &str) -> String {
@@ -120,6 +129,14 @@ impl Predicate {
             Predicate::Not(inner) => format!("NOT ({})", inner.sql()),
             Predicate::And(both) => format!("(({}) AND ({}))", both[0].sql(), both[1].sql()),
             Predicate::Or(both) => format!("(({}) OR ({}))", both[0].sql(), both[1].sql()),
+        }
+    }
+
+    /// What a `WHERE` takes for its conjuncts.
+    pub fn conjuncts(&self) -> Vec<&Predicate> {
+        match self {
+            Predicate::And(both) => both.iter().flat_map(Predicate::conjuncts).collect(),
+            other => vec![other],
         }
     }
 

@@ -1,6 +1,6 @@
 //! Random queries on a history, and the rows that each must give.
 
-use datafusion_iceberg_changes::{ChangesOptions, Deletes, Dialect, Shape};
+use datafusion_iceberg_changes::{ChangesOptions, Deletes, Dialect, Shape, Steps};
 use itertools::Itertools;
 use rand::Rng;
 use rand::rngs::StdRng;
@@ -60,9 +60,12 @@ impl Query {
         query
     }
 
-    /// Draws `net`, `filter` and `columns`.
+    /// Draws `net`, `steps`, `filter` and `columns`.
     pub fn watching(mut self, rng: &mut StdRng, history: &History) -> Self {
         self.options.net = rng.random_bool(0.2);
+        if rng.random_bool(0.2) {
+            self.options.steps = Steps::Snapshots;
+        }
         if rng.random_bool(0.3) {
             let filter = self.predicates(history, None).any(rng);
             self.options.filter = Some(filter.sql());
@@ -121,7 +124,11 @@ impl Query {
             let parent = events.then(|| *["before", "after"].choose(rng).unwrap());
             let predicates = self.predicates(history, parent);
             let conjunct = match rng.random_range(0..10) {
-                0 if !events => predicates.subquery(rng),
+                0 => predicates.subquery(rng),
+                4 if events => {
+                    let other = self.predicates(history, Some("after"));
+                    Predicate::Or([predicates.any(rng), other.any(rng)].into())
+                }
                 1 | 2 => self.change_predicate(rng),
                 3 => Predicate::Or([self.change_predicate(rng), predicates.any(rng)].into()),
                 _ => predicates.any(rng),
@@ -211,6 +218,12 @@ impl Query {
         let seen = history.ancestry(self.from);
         let mut heads =
             history.ancestry(to).into_iter().filter(|id| !seen.contains(id)).collect_vec();
+        if self.options.steps == Steps::Commits {
+            let children = heads.iter().map(|id| &history.snapshots[id]);
+            let inside = children.filter(|child| child.shares_commit).map(|child| child.parent);
+            let inside = inside.collect_vec();
+            heads.retain(|id| !inside.contains(&Some(*id)));
+        }
         if heads.is_empty() || self.options.net {
             heads = vec![to.unwrap()];
         }
@@ -249,13 +262,24 @@ impl Query {
                 for (mut row, label, is_delete) in self.lay_out(event) {
                     row.extend(commit.clone().map(|(name, value)| (name.to_owned(), value)));
                     row.insert(self.change_columns()[0].to_owned(), label.to_owned());
-                    if self.conjuncts.iter().all(|test| test.judge(&row).unwrap_or(is_delete)) {
+                    if self.passes(&row, is_delete) {
                         rows.push(project(&row, &self.select));
                     }
                 }
             }
         }
         Some(rows)
+    }
+
+    /// Whether the `WHERE` keeps an output row.
+    fn passes(&self, row: &Row, is_delete: bool) -> bool {
+        let mut with_stand_in = row.clone();
+        with_stand_in.extend(row.iter().filter_map(|(name, value)| {
+            Some((format!("after[{}", name.strip_prefix("before[")?), value.clone()))
+        }));
+        self.conjuncts.iter().flat_map(Predicate::conjuncts).all(|test| {
+            test.judge(row).unwrap_or(is_delete && test.judge(&with_stand_in) != Some(false))
+        })
     }
 
     /// An event's output rows, each with its label and whether an unknown `WHERE` keeps it.
