@@ -34,7 +34,10 @@ pub(super) fn canonical_variants(
 ) -> Result<StructArray, ArrowError> {
     let (mut new_metadata, mut new_values) = (BinaryBuilder::new(), BinaryBuilder::new());
     for (row, (metadata, value)) in metadata.iter().zip(values).enumerate() {
-        if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+        // A required variant in a NULL struct has no bytes, and no NULL of its own.
+        let is_absent =
+            metadata.unwrap_or_default().is_empty() && value.unwrap_or_default().is_empty();
+        if is_absent || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
             new_metadata.append_null();
             new_values.append_null();
             continue;
@@ -208,6 +211,11 @@ mod tests {
             let two = object("y", &[("b", Variant::BooleanTrue), ("a", other.clone())]);
             assert_eq!(one == two, class == other_class, "{value:?} and {other:?}");
         }
+    }
+
+    #[test]
+    fn a_variant_without_bytes_is_absent() {
+        assert!(canonical(&[], &[]).unwrap().column(0).is_null(0));
     }
 
     #[test]
