@@ -1,27 +1,17 @@
-//! Runs a plan: reads the changed rows, cancels equal ones, pairs updates, and labels them.
+//! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
+//!
+//! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `emit`,
+//! `step`, `operator`.
 
-mod align;
-mod buckets;
-mod difference;
-mod explain;
-mod group;
-mod key_search;
-mod keys;
-mod label;
-mod lookup;
+mod compare;
+mod emit;
 mod operator;
-mod partition;
-mod resources;
-mod rewrite;
-mod rows;
+mod runtime;
 mod schedule;
-mod shelves;
-mod shuffle;
-mod spec;
+mod source;
+mod step;
 
-pub(crate) use operator::{ChangesExec, Ordered};
 #[cfg(feature = "proto")]
-pub(crate) use shuffle::DifferenceExec;
-#[cfg(feature = "proto")]
-pub(crate) use spec::ExecSpec;
-pub(crate) use spec::PlannedFeed;
+pub(crate) use operator::{ChangesExec, DifferenceExec, ExecSpec};
+pub(crate) use operator::{Ordered, PlannedFeed};
+pub(crate) use source::FollowerCache;

@@ -1,7 +1,7 @@
 //! Counters of the work that a query did and skipped, as `EXPLAIN ANALYZE` shows them.
 
 use datafusion::physical_plan::metrics::{
-    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricValue,
+    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricValue, Time,
 };
 
 macro_rules! metrics {
@@ -13,6 +13,12 @@ macro_rules! metrics {
             /// Spill files written.
             pub spill_count: Count,
             pub spilled_bytes: Count,
+            /// The time that all of the operator's tasks computed.
+            pub elapsed_compute: Time,
+            /// Of that, the time spent on decoding data files.
+            pub decode_time: Time,
+            /// Of that, the time spent on aligning and fingerprinting rows.
+            pub compare_time: Time,
         }
 
         impl Metrics {
@@ -22,6 +28,9 @@ macro_rules! metrics {
                     $(MetricValue::Count { name: stringify!($name).into(), count: self.$name.clone() },)*
                     MetricValue::SpillCount(self.spill_count.clone()),
                     MetricValue::SpilledBytes(self.spilled_bytes.clone()),
+                    MetricValue::ElapsedCompute(self.elapsed_compute.clone()),
+                    MetricValue::Time { name: "decode_time".into(), time: self.decode_time.clone() },
+                    MetricValue::Time { name: "compare_time".into(), time: self.compare_time.clone() },
                 ];
                 for value in values {
                     match partition {
@@ -59,6 +68,10 @@ metrics! {
     footer_cache_hits,
     /// Rows that were equal on both sides, counting both copies.
     rows_cancelled,
+    /// Rows that were compared by their fingerprints, and not held.
+    rows_fingerprinted,
+    /// Rows that a follower read from its cache on disk.
+    rows_from_cache,
     /// Deletes kept because a filter could not judge them.
     deletes_unjudged,
 }

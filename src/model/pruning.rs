@@ -5,10 +5,11 @@
 //! than false?". Every answer errs towards "possible".
 
 use std::ops::BitAnd;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Value;
+use super::value::Value;
 
 /// Which results of a predicate keep a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,34 +114,21 @@ impl ColumnBounds {
         (self.may_have_nulls && other.may_have_nulls)
             || (values && !above(self, other) && !above(other, self))
     }
-
-    /// Takes in the rows of `other`.
-    pub fn extend(&mut self, other: &Self) {
-        self.may_have_nulls |= other.may_have_nulls;
-        if !other.may_have_values {
-            return;
-        }
-        if !self.may_have_values || other.lower < self.lower {
-            self.lower.clone_from(&other.lower);
-        }
-        if !self.may_have_values
-            || other.upper.is_none()
-            || (self.upper.is_some() && other.upper > self.upper)
-        {
-            self.upper.clone_from(&other.upper);
-        }
-        self.may_have_values = true;
-    }
 }
 
 /// Knowledge about a set of rows: a manifest, file, row group or page.
 pub(crate) trait Evidence {
-    fn orderings(&self, field_id: i32, literal: Option<&Value>) -> Orderings;
+    fn bounds(&self, field_id: i32) -> ColumnBounds;
+
+    /// What is known besides, as from a partition's bucket.
+    fn beyond_bounds(&self, _field_id: i32, _literal: Option<&Value>) -> Orderings {
+        Orderings::ANY
+    }
 }
 
 impl<F: Fn(i32) -> ColumnBounds> Evidence for F {
-    fn orderings(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
-        self(field_id).orderings(literal)
+    fn bounds(&self, field_id: i32) -> ColumnBounds {
+        self(field_id)
     }
 }
 
@@ -154,6 +142,11 @@ pub(crate) enum PruningPredicate {
         field_id: i32,
         accepts: Comparison,
         literal: Value,
+    },
+    /// Equal to one of these literals, which are sorted.
+    OneOf {
+        field_id: i32,
+        literals: Arc<[Value]>,
     },
     IsNull(i32),
     /// `IS TRUE`, `IS FALSE` or, for `None`, `IS UNKNOWN`.
@@ -193,6 +186,13 @@ impl PruningPredicate {
     /// True of every row.
     pub const ALWAYS: PruningPredicate = PruningPredicate::And(Vec::new());
 
+    /// `field IN (literals)`, judged with one look at the bounds however long the list is.
+    pub fn one_of(field_id: i32, mut literals: Vec<Value>) -> PruningPredicate {
+        literals.sort_unstable();
+        literals.dedup();
+        PruningPredicate::OneOf { field_id, literals: literals.into() }
+    }
+
     /// True exactly where a row is kept.
     pub fn keeping(self, keep: Keep) -> PruningPredicate {
         match keep {
@@ -228,7 +228,9 @@ impl PruningPredicate {
     pub fn field_ids(&self) -> Vec<i32> {
         let mut ids = match self {
             PruningPredicate::Unknown | PruningPredicate::Constant(_) => vec![],
-            PruningPredicate::Compare { field_id, .. } | PruningPredicate::IsNull(field_id) => {
+            PruningPredicate::Compare { field_id, .. }
+            | PruningPredicate::OneOf { field_id, .. }
+            | PruningPredicate::IsNull(field_id) => {
                 vec![*field_id]
             }
             PruningPredicate::Is(test, _) | PruningPredicate::Not(test) => test.field_ids(),
@@ -243,11 +245,14 @@ impl PruningPredicate {
 
     fn outcomes(&self, evidence: &impl Evidence) -> Outcomes {
         let always = Outcomes::of(Some(true));
+        let orderings = |field_id: i32, literal: Option<&Value>| {
+            evidence.bounds(field_id).orderings(literal) & evidence.beyond_bounds(field_id, literal)
+        };
         match self {
             PruningPredicate::Unknown => Outcomes { yes: true, no: true, null: true },
             PruningPredicate::Constant(result) => Outcomes::of(*result),
             PruningPredicate::Compare { field_id, accepts, literal } => {
-                let may = evidence.orderings(*field_id, Some(literal));
+                let may = orderings(*field_id, Some(literal));
                 let gives = |result: bool| {
                     (may.less && accepts.less == result)
                         || (may.equal && accepts.equal == result)
@@ -255,8 +260,26 @@ impl PruningPredicate {
                 };
                 Outcomes { yes: gives(true), no: gives(false), null: may.null }
             }
+            PruningPredicate::OneOf { field_id, literals } => {
+                let bounds = evidence.bounds(*field_id);
+                let may = |literal| {
+                    bounds.orderings(literal) & evidence.beyond_bounds(*field_id, literal)
+                };
+                let first =
+                    literals.partition_point(|literal| Some(literal) < bounds.lower.as_ref());
+                let is_within =
+                    |literal: &&Value| bounds.upper.as_ref().is_none_or(|upper| *literal <= upper);
+                let within = literals[first..].iter().take_while(is_within);
+                let (any, found) =
+                    (may(None), within.map(|literal| may(Some(literal))).find(|may| may.equal));
+                let has_others = match found {
+                    Some(may) => may.less || may.greater,
+                    None => any.less || any.equal || any.greater,
+                };
+                Outcomes { yes: found.is_some(), no: has_others, null: any.null }
+            }
             PruningPredicate::IsNull(field_id) => {
-                let may = evidence.orderings(*field_id, None);
+                let may = orderings(*field_id, None);
                 Outcomes { yes: may.null, no: may.less || may.equal || may.greater, null: false }
             }
             PruningPredicate::Is(test, result) => {
@@ -301,6 +324,28 @@ mod tests {
         assert!(!at_least(6).may_hold(&one_to_five(2)));
         assert!(at_least(6).keeping(Keep::UnlessFalse).may_hold(&one_to_five(2)));
         assert!(!at_least(6).keeping(Keep::UnlessFalse).may_hold(&one_to_five(0)));
+    }
+
+    #[test]
+    fn a_list_is_judged_as_its_comparisons_are() {
+        let equal = Comparison { less: false, equal: true, greater: false };
+        let constant = |_| ColumnBounds::constant(Some(&Value::Int(3)));
+        for list in [vec![0, 6], vec![9, 3, 0], vec![5], vec![]] {
+            let literals = list.iter().map(|number| Value::Int(*number));
+            let compare =
+                |literal| PruningPredicate::Compare { field_id: 1, accepts: equal, literal };
+            let slow = PruningPredicate::Or(literals.clone().map(compare).collect());
+            let quick = PruningPredicate::one_of(1, literals.collect());
+            let not = |test: &PruningPredicate| PruningPredicate::Not(Box::new(test.clone()));
+            for (slow, quick) in [(not(&slow), not(&quick)), (slow, quick)] {
+                assert_eq!(
+                    quick.may_hold(&one_to_five(0)),
+                    slow.may_hold(&one_to_five(0)),
+                    "{list:?}"
+                );
+                assert_eq!(quick.may_hold(&constant), slow.may_hold(&constant), "{list:?}");
+            }
+        }
     }
 
     #[test]

@@ -8,12 +8,19 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Side {
     /// In the base only.
-    Delete = 0,
+    Delete,
     /// In the head only.
-    Insert = 1,
+    Insert,
 }
 
 impl Side {
+    pub fn other(self) -> Side {
+        match self {
+            Side::Delete => Side::Insert,
+            Side::Insert => Side::Delete,
+        }
+    }
+
     /// Both sides, in apply order.
     pub const BOTH: [Side; 2] = [Side::Delete, Side::Insert];
 }
@@ -30,8 +37,29 @@ impl<T> Sides<T> {
         Self { deletes: value(Side::Delete), inserts: value(Side::Insert) }
     }
 
+    pub fn try_from_fn<E>(mut value: impl FnMut(Side) -> Result<T, E>) -> Result<Self, E> {
+        Ok(Self { deletes: value(Side::Delete)?, inserts: value(Side::Insert)? })
+    }
+
+    pub fn take(self, side: Side) -> T {
+        match side {
+            Side::Delete => self.deletes,
+            Side::Insert => self.inserts,
+        }
+    }
+
     pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Sides<U> {
         Sides { deletes: convert(self.deletes), inserts: convert(self.inserts) }
+    }
+}
+
+impl<T> IntoIterator for Sides<T> {
+    type Item = (Side, T);
+    type IntoIter = std::array::IntoIter<(Side, T), 2>;
+
+    /// In apply order.
+    fn into_iter(self) -> Self::IntoIter {
+        [(Side::Delete, self.deletes), (Side::Insert, self.inserts)].into_iter()
     }
 }
 

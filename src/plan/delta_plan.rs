@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use iceberg::spec::NestedFieldRef;
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Side;
+use crate::model::Sides;
 use crate::table::ContentFile;
 
 /// The steps of a window, and the files that each must read.
@@ -24,7 +24,7 @@ pub struct DeltaPlan {
     /// In apply order.
     pub steps: Vec<Step>,
     /// The stretches of steps that resolve equality deletes to rows.
-    pub equality_runs: Vec<EqualityRun>,
+    pub(crate) equality_runs: Vec<Arc<EqualityRun>>,
     /// Fallbacks that concern the table rather than a step.
     pub fell_back: Vec<Fallback>,
 }
@@ -51,12 +51,12 @@ pub struct Step {
     pub delete_only: Vec<FileChange>,
     /// Files whose new rows are inserts as they stand.
     pub insert_only: Vec<FileChange>,
-    /// Groups of files whose lost and new rows may cancel or pair, within a group only.
-    pub compared: Vec<Vec<FileChange>>,
+    /// Files whose lost and new rows may cancel or pair.
+    pub compared: Vec<FileChange>,
     /// Equality delete files that come out as key-only rows.
     pub key_deletes: Vec<Arc<ContentFile>>,
-    /// Whether it also deletes rows of its [`EqualityRun::carried`] files.
-    pub deletes_carried_rows: bool,
+    /// Whether it also deletes rows of the files that its equality run carries.
+    pub(crate) deletes_carried_rows: bool,
     /// Its fallbacks.
     pub fell_back: Vec<Fallback>,
 }
@@ -69,7 +69,7 @@ pub enum Strategy {
     /// No file changed, or filters rule out those that did.
     #[default]
     Empty,
-    /// A compaction, which changes no row.
+    /// A compaction that is trusted to change no row.
     Compaction,
     /// Rows are passed on as they are read.
     Stream,
@@ -89,16 +89,15 @@ pub struct FileChange {
     pub base: Option<Vec<Arc<ContentFile>>>,
     /// The same at the head.
     pub head: Option<Vec<Arc<ContentFile>>>,
-    /// Whether equality deletes of the step's [`EqualityRun`] may apply to it.
+    /// Whether equality deletes may apply to it.
     pub has_equality_deletes: bool,
-    /// Whether it may have rows on each [`Side`].
-    pub(crate) sides: [bool; 2],
+    /// Whether it may have rows on each side.
+    pub(crate) may_have: Sides<bool>,
 }
 
 /// Consecutive steps whose equality deletes are resolved by one scan of each data file's keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct EqualityRun {
+pub(crate) struct EqualityRun {
     /// The ordinals of its steps.
     pub steps: Range<usize>,
     /// The equality delete files that may apply to the files it reads.
@@ -106,13 +105,12 @@ pub struct EqualityRun {
     /// Files that lose rows to these deletes while nothing else about them changes.
     pub carried: Vec<CarriedFile>,
     /// For each set of key fields, the columns that hold them, cut down to them.
-    pub(crate) keys: Vec<(Vec<i32>, Vec<NestedFieldRef>)>,
+    pub keys: Vec<(Vec<i32>, Vec<NestedFieldRef>)>,
 }
 
 /// An equality delete file, and when it is live.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct EqualityDelete {
+pub(crate) struct EqualityDelete {
     /// The delete file.
     pub file: Arc<ContentFile>,
     /// When it is live.
@@ -122,7 +120,7 @@ pub struct EqualityDelete {
 /// When an equality delete file is live within its run. Earlier starts sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Lifetime {
+pub(crate) enum Lifetime {
     /// At the base only. A step that removes such a file is a run of its own.
     Removed,
     /// From the first base on.
@@ -133,8 +131,7 @@ pub enum Lifetime {
 
 /// A data file that stays as it is through some steps, but for equality deletes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct CarriedFile {
+pub(crate) struct CarriedFile {
     /// The data file.
     pub file: Arc<ContentFile>,
     /// Its position deletes or vector in those steps.
@@ -174,7 +171,7 @@ impl DeltaPlan {
     }
 
     /// The run that holds the step at `ordinal`, and its index.
-    pub(crate) fn run_of(&self, ordinal: usize) -> Option<(usize, &EqualityRun)> {
+    pub(crate) fn run_of(&self, ordinal: usize) -> Option<(usize, &Arc<EqualityRun>)> {
         let at = self.equality_runs.partition_point(|run| run.steps.end <= ordinal);
         self.equality_runs.get(at).filter(|run| run.steps.contains(&ordinal)).map(|run| (at, run))
     }
@@ -193,21 +190,19 @@ impl DeltaPlan {
                 carried.flat_map(|carried| carried.position_deletes.iter().chain([&carried.file]));
             deletes.map(|delete| &delete.file).chain(carried)
         });
-        own.chain(shared).unique_by(|file| file.identity())
+        once_each(own.chain(shared))
     }
 }
 
 impl Step {
     /// The changed data files.
     pub fn changes(&self) -> impl Iterator<Item = &FileChange> {
-        self.delete_only.iter().chain(self.compared.iter().flatten()).chain(&self.insert_only)
+        self.delete_only.iter().chain(&self.compared).chain(&self.insert_only)
     }
 
     /// The size of the changed data files and their position and key-only deletes.
     pub fn bytes(&self) -> u64 {
-        self.files()
-            .unique_by(|file| file.identity())
-            .fold(0, |sum, file| sum.saturating_add(file.bytes()))
+        once_each(self.files()).fold(0, |sum, file| sum.saturating_add(file.bytes()))
     }
 
     fn files(&self) -> impl Iterator<Item = &Arc<ContentFile>> {
@@ -221,27 +216,42 @@ impl FileChange {
         base: Option<Vec<Arc<ContentFile>>>,
         head: Option<Vec<Arc<ContentFile>>>,
     ) -> Self {
-        let loses_rows = |from: &Option<Vec<Arc<ContentFile>>>,
-                          to: &Option<Vec<Arc<ContentFile>>>| match (
-            from, to,
-        ) {
-            (Some(from), Some(to)) => {
-                to.iter().any(|new| from.iter().all(|old| old.identity() != new.identity()))
+        let may_have = match (&base, &head) {
+            (Some(base), Some(head)) => {
+                let common = common_prefix(base, head);
+                let (base, head) = (&base[common..], &head[common..]);
+                Sides { deletes: has_others(head, base), inserts: has_others(base, head) }
             }
-            (from, _) => from.is_some(),
+            _ => Sides { deletes: base.is_some(), inserts: head.is_some() },
         };
-        let sides = [loses_rows(&base, &head), loses_rows(&head, &base)];
-        Self { file, base, head, has_equality_deletes: false, sides }
-    }
-
-    pub(crate) fn may_have(&self, side: Side) -> bool {
-        self.sides[side as usize]
+        Self { file, base, head, has_equality_deletes: false, may_have }
     }
 
     /// The data file and its position deletes.
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Arc<ContentFile>> {
-        self.base.iter().chain(&self.head).flatten().chain([&self.file])
+    fn files(&self) -> impl Iterator<Item = &Arc<ContentFile>> {
+        let [base, head] =
+            [&self.base, &self.head].map(|files| files.as_deref().unwrap_or_default());
+        base.iter().chain(&head[common_prefix(base, head)..]).chain([&self.file])
     }
+}
+
+/// How many leading files two lists share. A file's deletes mostly grow at their end.
+pub(crate) fn common_prefix(some: &[Arc<ContentFile>], others: &[Arc<ContentFile>]) -> usize {
+    let pairs = some.iter().zip(others);
+    pairs.take_while(|(a, b)| Arc::ptr_eq(a, b) || a.identity() == b.identity()).count()
+}
+
+/// Whether any of `files` is not among `known`.
+fn has_others(files: &[Arc<ContentFile>], known: &[Arc<ContentFile>]) -> bool {
+    let known: HashSet<_> = known.iter().map(|file| file.identity()).collect();
+    files.iter().any(|file| !known.contains(&file.identity()))
+}
+
+fn once_each<'a>(
+    files: impl Iterator<Item = &'a Arc<ContentFile>>,
+) -> impl Iterator<Item = &'a Arc<ContentFile>> {
+    let mut seen = HashSet::default();
+    files.filter(move |file| seen.insert(file.identity()))
 }
 
 impl fmt::Display for Strategy {

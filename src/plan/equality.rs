@@ -1,127 +1,57 @@
-//! Works out which data files a run's equality deletes may reach.
+//! Works out which data files a run's equality deletes reach: by partition and age, as the spec
+//! says. The bounds in manifests play no part, since a wrong one would lose a delete.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
-use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use super::live::Live;
-use super::{CarriedFile, EqualityDelete, EqualityRun, FileChange, Lifetime};
-use crate::model::{ColumnBounds, Error, Result};
-use crate::table::LoadedTable;
-use crate::table::{ContentFile, Layouts, Partition};
-
-/// Finds the equality deletes that may apply to a data file, by scope, age and key bounds.
-pub(crate) struct EqualityIndex<'a> {
-    run: &'a EqualityRun,
-    /// By partition, or `None` for global deletes.
-    scopes: HashMap<Option<&'a Partition>, Vec<KeyGroup<'a>>>,
-}
-
-/// The deletes of one scope that have the same key fields.
-struct KeyGroup<'a> {
-    field_ids: &'a [i32],
-    /// Each one's index in the run and the bounds of its keys, oldest first.
-    deletes: Vec<(usize, Vec<ColumnBounds>)>,
-}
-
-impl EqualityRun {
-    /// The columns to read for the key fields `ids`.
-    pub(crate) fn key_columns(&self, ids: &[i32]) -> &[NestedFieldRef] {
-        self.keys.iter().find(|(key, _)| key == ids).map_or(&[], |(_, columns)| columns)
-    }
-
-    /// What the manifest says of the fields `ids` in `file`. Other columns of an equality
-    /// delete file say nothing of the rows that it deletes.
-    pub(crate) fn key_bounds(&self, file: &ContentFile, ids: &[i32]) -> Vec<ColumnBounds> {
-        let columns = self.key_columns(ids);
-        let summary = |id: &i32| {
-            let column = columns.iter().find(|column| column.id == *id)?;
-            Some(file.summary(*id, column.field_type.as_primitive_type()?))
-        };
-        ids.iter().map(|id| summary(id).unwrap_or(ColumnBounds::UNKNOWN)).collect()
-    }
-}
-
-impl<'a> EqualityIndex<'a> {
-    pub fn new(run: &'a EqualityRun, layouts: &Layouts) -> Self {
-        let mut scopes: HashMap<_, Vec<KeyGroup>> = HashMap::new();
-        let oldest_first =
-            run.deletes.iter().enumerate().sorted_by_key(|(_, delete)| delete.file.sequence_number);
-        for (at, EqualityDelete { file, .. }) in oldest_first {
-            let field_ids = file.equality_ids().unwrap_or_default();
-            let groups = scopes
-                .entry(Some(&file.partition).filter(|_| !layouts.is_global(file)))
-                .or_default();
-            let entry = (at, run.key_bounds(file, field_ids));
-            match groups.iter_mut().find(|group| group.field_ids == field_ids) {
-                Some(group) => group.deletes.push(entry),
-                None => groups.push(KeyGroup { field_ids, deletes: vec![entry] }),
-            }
-        }
-        Self { run, scopes }
-    }
-
-    /// The deletes that may apply to `data` by the end of the step `last`, with their indexes.
-    pub fn matching(
-        &self,
-        data: &'a ContentFile,
-        last: usize,
-    ) -> impl Iterator<Item = (usize, &'a EqualityDelete)> {
-        let groups = [None, Some(&data.partition)]
-            .into_iter()
-            .filter_map(|scope| self.scopes.get(&scope))
-            .flatten();
-        groups.flat_map(move |group| {
-            let is_older = |(at, _): &(usize, _)| {
-                self.run.deletes[*at].file.sequence_number <= data.sequence_number
-            };
-            let newer = &group.deletes[group.deletes.partition_point(is_older)..];
-            let bounds =
-                if newer.is_empty() { vec![] } else { self.run.key_bounds(data, group.field_ids) };
-            newer
-                .iter()
-                .filter(move |(_, keys)| {
-                    keys.iter().zip(&bounds).all(|(keys, values)| keys.overlaps(values))
-                })
-                .map(|(at, _)| (*at, &self.run.deletes[*at]))
-                .filter(move |(_, delete)| delete.lifetime <= Lifetime::AddedIn(last))
-        })
-    }
-}
+use super::delta_plan::{CarriedFile, EqualityDelete, EqualityRun, FileChange, Lifetime};
+use super::evidence::Trust;
+use super::live::{File, Live, surplus};
+use crate::model::{Error, Result, Sides};
+use crate::table::{ContentFile, Layouts, LoadedTable, Partition};
 
 /// The steps planned since the last run ended.
 #[derive(Default)]
 pub(super) struct OpenRun {
     pub first_step: usize,
-    /// The changed files of each step.
-    pub changes: Vec<Vec<FileChange>>,
-    /// The equality deletes that those steps added or removed.
-    pub deletes: Vec<EqualityDelete>,
-    /// Whether the added ones come out as keys, so that no file is searched for them.
+    /// The changed files of each step, and how far their statistics count.
+    pub changes: Vec<(Vec<FileChange>, Trust)>,
+    /// Whether the added deletes come out as keys, so that no file is searched for them.
     pub keys_only: bool,
+    /// The equality deletes that those steps added or removed.
+    deletes: Vec<EqualityDelete>,
+    keys: u64,
 }
 
 impl OpenRun {
     /// The first batch waits for a run's keys and rows, and they are held until their step.
-    const MAX_STEPS: usize = 256;
+    const MAX_STEPS: usize = 4096;
     const MAX_KEYS: u64 = 4_000_000;
+
+    pub fn starting_at(first_step: usize) -> Self {
+        Self { first_step, ..Default::default() }
+    }
 
     pub fn steps(&self) -> Range<usize> {
         self.first_step..self.first_step + self.changes.len()
     }
 
+    pub fn has_deletes(&self) -> bool {
+        !self.deletes.is_empty()
+    }
+
+    /// A step gives its removed deletes first.
+    pub fn add_delete(&mut self, file: &File, lifetime: Lifetime) {
+        self.keys = self.keys.saturating_add(file.record_count);
+        self.deletes.push(EqualityDelete { file: file.clone(), lifetime });
+    }
+
     pub fn is_full(&self) -> bool {
         self.changes.len() >= Self::MAX_STEPS
-            || self.deletes.iter().any(|delete| delete.lifetime == Lifetime::Removed)
-            || self
-                .deletes
-                .iter()
-                .map(|delete| delete.file.record_count.min(Self::MAX_KEYS))
-                .sum::<u64>()
-                >= Self::MAX_KEYS
+            || self.keys >= Self::MAX_KEYS
+            || self.deletes.first().is_some_and(|delete| delete.lifetime == Lifetime::Removed)
     }
 
     /// The added and removed deletes for whose rows unchanged files must be searched.
@@ -139,59 +69,35 @@ impl OpenRun {
         is_watched: impl Fn(&ContentFile) -> bool,
     ) -> Result<Option<EqualityRun>> {
         let steps = self.steps();
-        let own: std::collections::HashSet<_> =
-            self.deletes.iter().map(|delete| delete.file.identity()).collect();
-        let older = live.equality_deletes().iter().filter(|file| !own.contains(&file.identity()));
+        let added = self.deletes.iter().filter(|delete| delete.lifetime != Lifetime::Removed);
+        let older = surplus(live.equality_deletes().iter(), added.map(|d| &d.file));
         let older =
-            older.map(|file| EqualityDelete { file: file.clone(), lifetime: Lifetime::Throughout });
-        let deletes = self.deletes.iter().cloned().chain(older).collect_vec();
+            older.into_iter().map(|file| EqualityDelete { file, lifetime: Lifetime::Throughout });
+        let deletes = older.chain(self.deletes.iter().cloned()).collect_vec();
         if deletes.is_empty() {
             return Ok(None);
         }
-        let ids = deletes.iter().flat_map(|delete| delete.file.equality_ids()).unique();
-        let keys =
-            ids.map(|ids| Ok((ids.to_vec(), key_columns(table, ids)?))).collect::<Result<_>>()?;
-        let mut run = EqualityRun { steps: steps.clone(), deletes, carried: vec![], keys };
-        let index = EqualityIndex::new(&run, layouts);
+        let mut scopes = Scopes::new(&deletes, layouts);
 
-        let mut needed = BTreeSet::new();
-        // Whether a step of `during` adds, and whether it removes, a delete that may reach `file`.
-        let mut reach = |file: &ContentFile, during: &Range<usize>, only_if_changed: bool| {
-            let matching = index
-                .matching(file, during.end - 1)
-                .map(|(at, delete)| (at, delete.lifetime))
-                .collect_vec();
-            let adds =
-                matching.iter().any(|(_, lifetime)| *lifetime >= Lifetime::AddedIn(during.start));
-            let removes = matching.iter().any(|(_, lifetime)| *lifetime == Lifetime::Removed);
-            let is_reached = if only_if_changed { adds || removes } else { !matching.is_empty() };
-            is_reached.then(|| {
-                needed.extend(matching.iter().map(|(at, _)| *at));
-                [adds, removes]
-            })
-        };
-        for (step, changes) in steps.clone().zip(&mut self.changes) {
+        for (step, (changes, _)) in steps.clone().zip(&mut self.changes) {
             for change in changes {
-                if let Some([adds, removes]) = reach(&change.file, &(step..step + 1), false) {
-                    let stays = change.base.is_some() && change.head.is_some();
-                    change.has_equality_deletes = true;
-                    change.sides = [
-                        change.sides[0] || (stays && adds && !self.keys_only),
-                        change.sides[1] || (stays && removes),
-                    ];
-                }
+                let Some(changing) = scopes.reach(&change.file, &(step..step + 1))? else {
+                    continue;
+                };
+                let stays = change.base.is_some() && change.head.is_some();
+                change.has_equality_deletes = true;
+                change.may_have.deletes |= stays && changing.deletes && !self.keys_only;
+                change.may_have.inserts |= stays && changing.inserts;
+                scopes.note_read(&change.file);
             }
         }
         let mut carried = Vec::new();
         if self.searched().next().is_some() {
-            for (file, during, position_deletes) in self.unchanged(live) {
-                if !during.is_empty()
-                    && is_watched(&file)
-                    && let Some(sides) = reach(&file, &during, true)
-                {
-                    let position_deletes =
-                        position_deletes.unwrap_or_else(|| live.position_deletes(&file));
-                    carried.push((CarriedFile { file, position_deletes, steps: during }, sides));
+            for file in self.unchanged(live) {
+                let changing = scopes.reach(&file.file, &file.steps)?.unwrap_or_default();
+                if changing.any() && is_watched(&file.file) {
+                    scopes.note_read(&file.file);
+                    carried.push((file, changing));
                 }
             }
         }
@@ -199,58 +105,143 @@ impl OpenRun {
             (a.steps.start, &a.file.path).cmp(&(b.steps.start, &b.file.path))
         });
 
-        run.deletes = needed.into_iter().map(|at| run.deletes[at].clone()).collect();
-        let changing =
-            self.deletes.iter().map(|delete| delete.lifetime).map(|lifetime| match lifetime {
-                Lifetime::AddedIn(step) => step,
-                _ => steps.start,
+        let needed = deletes.iter().filter(|delete| scopes.is_needed(&delete.file));
+        let deletes = needed.cloned().collect_vec();
+        let key_columns = |ids: &[i32]| {
+            let columns = table.columns_down_to(ids).ok_or_else(|| {
+                Error::unsupported(format!(
+                    "an equality delete has the key fields {ids:?}, which no schema of the table \
+                     holds; compact the table"
+                ))
             });
-        if let Ok(step) = changing.dedup().exactly_one() {
-            let changes =
-                carried.into_iter().map(|(CarriedFile { file, position_deletes, .. }, sides)| {
-                    let (base, head) = (Some(position_deletes.clone()), Some(position_deletes));
-                    FileChange { file, base, head, has_equality_deletes: true, sides }
-                });
-            self.changes[step - steps.start].extend(changes);
+            Ok((ids.to_vec(), columns?))
+        };
+        let keys = deletes.iter().flat_map(|delete| delete.file.equality_ids()).unique();
+        let keys = keys.map(key_columns).collect::<Result<_>>()?;
+        let mut run = EqualityRun { steps: steps.clone(), deletes, carried: vec![], keys };
+
+        let step_of = |delete: &EqualityDelete| match delete.lifetime {
+            Lifetime::AddedIn(step) => step,
+            Lifetime::Removed | Lifetime::Throughout => steps.start,
+        };
+        if let Ok(step) = self.deletes.iter().map(step_of).dedup().exactly_one() {
+            let changes = carried.into_iter().map(|(carried, may_have)| FileChange {
+                file: carried.file,
+                base: Some(carried.position_deletes.clone()),
+                head: Some(carried.position_deletes),
+                has_equality_deletes: true,
+                may_have,
+            });
+            self.changes[step - steps.start].0.extend(changes);
         } else {
             run.carried = carried.into_iter().map(|(carried, _)| carried).collect();
         }
         Ok(Some(run).filter(|run| !run.deletes.is_empty()))
     }
 
-    /// Each stretch of steps in which a data file is live and unchanged, with its position
-    /// deletes then, or `None` if they are those of `live`.
-    fn unchanged(&self, live: &Live) -> Vec<Stretch> {
+    /// Each stretch of steps in which a data file is live and unchanged.
+    fn unchanged(&self, live: &Live) -> Vec<CarriedFile> {
         let mut stretches = Vec::new();
         // For each copy of a file that stays live after a change, the step after that change.
         let mut since: HashMap<_, Vec<usize>> = HashMap::new();
-        for (step, changes) in self.steps().zip(&self.changes) {
-            for change in changes.iter().filter(|change| change.base.is_some()) {
-                let start = since
-                    .get_mut(&change.file.identity())
-                    .and_then(Vec::pop)
-                    .unwrap_or(self.first_step);
-                stretches.push((change.file.clone(), start..step, change.base.clone()));
+        for (step, (changes, _)) in self.steps().zip(&self.changes) {
+            for FileChange { file, base, .. } in changes {
+                let Some(position_deletes) = base.clone() else { continue };
+                let start = since.get_mut(&file.identity()).and_then(Vec::pop);
+                let steps = start.unwrap_or(self.first_step)..step;
+                stretches.push(CarriedFile { file: file.clone(), position_deletes, steps });
             }
             for change in changes.iter().filter(|change| change.head.is_some()) {
                 since.entry(change.file.identity()).or_default().push(step + 1);
             }
         }
         for file in live.data() {
-            let start =
-                since.get_mut(&file.identity()).and_then(Vec::pop).unwrap_or(self.first_step);
-            stretches.push((file.clone(), start..self.steps().end, None));
+            let start = since.get_mut(&file.identity()).and_then(Vec::pop);
+            let steps = start.unwrap_or(self.first_step)..self.steps().end;
+            let position_deletes = live.position_deletes(file);
+            stretches.push(CarriedFile { file: file.clone(), position_deletes, steps });
         }
+        stretches.retain(|stretch| !stretch.steps.is_empty());
         stretches
     }
 }
 
-type Stretch = (Arc<ContentFile>, Range<usize>, Option<Vec<Arc<ContentFile>>>);
+/// A run's deletes by partition, or under `None` those that are global.
+struct Scopes<'a> {
+    layouts: &'a Layouts,
+    scopes: HashMap<Option<Partition>, Scope>,
+}
 
-fn key_columns(table: &LoadedTable, ids: &[i32]) -> Result<Vec<NestedFieldRef>> {
-    table.columns_down_to(ids).ok_or_else(|| {
-        Error::unsupported(format!(
-            "an equality delete has the key fields {ids:?}, which no schema of the table holds; compact the table"
-        ))
-    })
+/// The highest sequence numbers among the deletes of one scope.
+#[derive(Default)]
+struct Scope {
+    removed: Option<i64>,
+    throughout: Option<i64>,
+    /// For each step that adds one, in order, the highest of all that are added up to it.
+    added: Vec<(usize, i64)>,
+    /// The lowest sequence number among the data files of this scope that are read.
+    oldest_read: Option<i64>,
+}
+
+impl<'a> Scopes<'a> {
+    fn new(deletes: &[EqualityDelete], layouts: &'a Layouts) -> Self {
+        let mut scopes: HashMap<_, Scope> = HashMap::new();
+        for EqualityDelete { file, lifetime } in deletes {
+            let scope = scopes.entry(scope_of(file, layouts)).or_default();
+            let number = file.sequence_number;
+            match lifetime {
+                Lifetime::Removed => scope.removed = scope.removed.max(Some(number)),
+                Lifetime::Throughout => scope.throughout = scope.throughout.max(Some(number)),
+                Lifetime::AddedIn(step) => {
+                    let highest = scope.added.last().map_or(number, |(_, last)| number.max(*last));
+                    scope.added.push((*step, highest));
+                }
+            }
+        }
+        Self { layouts, scopes }
+    }
+
+    /// If any delete reaches `data` by the end of `steps`: whether those steps may take rows from
+    /// it by adding one, and give rows back by removing one.
+    fn reach(&self, data: &ContentFile, steps: &Range<usize>) -> Result<Option<Sides<bool>>> {
+        let may_be_its = |scope: &Partition| scope.may_equal(&data.partition);
+        if !data.partition.is_known() && self.scopes.keys().flatten().any(may_be_its) {
+            return Err(Error::unsupported(format!(
+                "the manifest entry of {} lacks a partition value, so it is unknown which equality \
+                 deletes reach it; rewrite the table's manifests",
+                data.path
+            )));
+        }
+        let reaches = |number: Option<i64>| number > Some(data.sequence_number);
+        let (mut is_reached, mut changing) = (false, Sides::<bool>::default());
+        for scope in
+            [None, Some(data.partition.clone())].iter().filter_map(|key| self.scopes.get(key))
+        {
+            let added = &scope.added[..scope.added.partition_point(|(step, _)| *step < steps.end)];
+            let last_added = added.last().filter(|(_, highest)| reaches(Some(*highest)));
+            is_reached |= last_added.is_some() || reaches(scope.removed.max(scope.throughout));
+            changing.deletes |= last_added.is_some_and(|(step, _)| steps.contains(step));
+            changing.inserts |= reaches(scope.removed);
+        }
+        Ok(is_reached.then_some(changing))
+    }
+
+    fn note_read(&mut self, data: &ContentFile) {
+        for key in [None, Some(data.partition.clone())] {
+            if let Some(scope) = self.scopes.get_mut(&key) {
+                let oldest = scope.oldest_read.get_or_insert(data.sequence_number);
+                *oldest = data.sequence_number.min(*oldest);
+            }
+        }
+    }
+
+    /// Whether `delete` reaches a data file that is read.
+    fn is_needed(&self, delete: &ContentFile) -> bool {
+        let oldest = self.scopes.get(&scope_of(delete, self.layouts)).and_then(|s| s.oldest_read);
+        oldest.is_some_and(|oldest| delete.sequence_number > oldest)
+    }
+}
+
+fn scope_of(delete: &ContentFile, layouts: &Layouts) -> Option<Partition> {
+    (!layouts.is_global(delete)).then(|| delete.partition.clone())
 }

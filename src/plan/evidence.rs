@@ -11,18 +11,69 @@ use crate::model::{ColumnBounds, Evidence, Orderings, Value, arrow_type};
 use crate::table::PartitionField;
 use crate::table::{ContentFile, Layouts, ManifestFile, Partition};
 
+/// Which of a manifest's claims about a file may rule it out.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trust {
+    /// Its bounds are left to its own footer: a wrong one would lose a delete.
+    Partition,
+    PartitionAndBounds,
+}
+
 /// Reads statistics and partition values as knowledge about top-level columns.
 pub(super) struct ManifestEvidence<'a> {
     layouts: &'a Layouts,
     kinds: HashMap<i32, PrimitiveType>,
 }
 
-/// Knowledge given by a function of a field id and a literal.
-struct EvidenceFn<F>(F);
+struct OfFile<'a> {
+    table: &'a ManifestEvidence<'a>,
+    file: &'a ContentFile,
+    trust: Trust,
+}
 
-impl<F: Fn(i32, Option<&Value>) -> Orderings> Evidence for EvidenceFn<F> {
-    fn orderings(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
-        self.0(field_id, literal)
+impl Evidence for OfFile<'_> {
+    fn bounds(&self, field_id: i32) -> ColumnBounds {
+        use PrimitiveType as T;
+        match self.table.kinds.get(&field_id) {
+            // Spark records the bounds of an imported file's milliseconds as microseconds.
+            Some(T::Timestamp | T::Timestamptz | T::TimestampNs | T::TimestamptzNs)
+                if self.table.layouts.name_mapping.is_some() =>
+            {
+                ColumnBounds::UNKNOWN
+            }
+            Some(kind) if self.trust == Trust::PartitionAndBounds => {
+                self.file.summary(field_id, kind)
+            }
+            _ => ColumnBounds::UNKNOWN,
+        }
+    }
+
+    fn beyond_bounds(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
+        let Some(kind) = self.table.kinds.get(&field_id) else { return Orderings::ANY };
+        let partition = self.table.layouts.partition(self.file);
+        let of_field = partition.filter(|(field, _)| field.source_id == Some(field_id));
+        of_field.fold(Orderings::ANY, |known, (field, value)| {
+            known & through(field, kind, ColumnBounds::constant(value), literal)
+        })
+    }
+}
+
+struct OfManifest<'a> {
+    table: &'a ManifestEvidence<'a>,
+    manifest: &'a ManifestFile,
+}
+
+impl Evidence for OfManifest<'_> {
+    fn bounds(&self, _: i32) -> ColumnBounds {
+        ColumnBounds::UNKNOWN
+    }
+
+    fn beyond_bounds(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
+        let partitions = self.table.partitions(self.manifest);
+        let of_field = partitions.filter(|(_, field, ..)| field.source_id == Some(field_id));
+        of_field.fold(Orderings::ANY, |known, (_, field, kind, values)| {
+            known & through(field, kind, values, literal)
+        })
     }
 }
 
@@ -34,30 +85,12 @@ impl<'a> ManifestEvidence<'a> {
         Self { layouts, kinds: kinds.collect() }
     }
 
-    /// A file's statistics of one field, and its partition.
-    pub fn of_file(&self, file: &ContentFile) -> impl Evidence {
-        EvidenceFn(move |field_id: i32, literal: Option<&Value>| {
-            let Some(kind) = self.kinds.get(&field_id) else { return Orderings::ANY };
-            let partitions =
-                self.layouts.partition(file).filter(|(field, _)| field.source_id == Some(field_id));
-            partitions.fold(
-                file.summary(field_id, kind).orderings(literal),
-                |known, (field, value)| {
-                    known & through(field, kind, ColumnBounds::constant(value), literal)
-                },
-            )
-        })
+    pub fn of_file(&'a self, file: &'a ContentFile, trust: Trust) -> impl Evidence + 'a {
+        OfFile { table: self, file, trust }
     }
 
-    pub fn of_manifest(&self, manifest: &ManifestFile) -> impl Evidence {
-        EvidenceFn(move |field_id: i32, literal: Option<&Value>| {
-            let partitions = self
-                .partitions(manifest)
-                .filter(|(_, field, ..)| field.source_id == Some(field_id));
-            partitions.fold(Orderings::ANY, |known, (_, field, kind, values)| {
-                known & through(field, kind, values, literal)
-            })
-        })
+    pub fn of_manifest(&'a self, manifest: &'a ManifestFile) -> impl Evidence + 'a {
+        OfManifest { table: self, manifest }
     }
 
     /// False only if no file of `manifest` is in `partition`.
@@ -126,7 +159,7 @@ fn through(
 }
 
 /// Iceberg before 0.11 put some times before 1970 into the next partition.
-pub(super) fn may_be_off_by_one(field: &PartitionField, value: Option<&Value>) -> bool {
+fn may_be_off_by_one(field: &PartitionField, value: Option<&Value>) -> bool {
     matches!(field.transform, Transform::Year | Transform::Month | Transform::Day | Transform::Hour)
         && matches!(value, Some(Value::Int(..=0)))
 }

@@ -3,27 +3,39 @@
 //! A replica applies a key-only row to all of its rows, and knows nothing of files, partitions
 //! or sequence numbers. That is right only if the delete reaches the same rows in the table.
 
-use iceberg::spec::{NestedFieldRef, Transform};
+use iceberg::spec::Transform;
 
-use super::live::Difference;
-use crate::request::Window;
-use crate::table::{Layouts, ManifestList};
+use super::context::Context;
+use super::live::{Difference, Live};
+use crate::model::Result;
+use crate::table::ManifestFile;
 
 /// Why the step at `ordinal` must resolve its equality deletes to whole rows, if it must.
-/// `base` lists the manifests of its base, and `columns` are the output's.
-pub(super) fn obstacle(
-    window: &Window,
+pub(super) async fn obstacle(
+    context: &Context<'_>,
     ordinal: usize,
-    base: &ManifestList,
+    base: &mut Live,
     difference: &Difference,
-    columns: &[NestedFieldRef],
-    layouts: &Layouts,
+) -> Result<Option<&'static str>> {
+    // A manifest that claims to be empty is no obstacle, once it is seen to be.
+    let seems_empty = |list: &ManifestFile| !list.holds_deletes && list.live_files == Some(0);
+    base.read(context.window.table, seems_empty).await?;
+    Ok(find_obstacle(context, ordinal, base, difference))
+}
+
+fn find_obstacle(
+    context: &Context,
+    ordinal: usize,
+    base: &Live,
+    difference: &Difference,
 ) -> Option<&'static str> {
+    let (window, columns, layouts) =
+        (context.window, &context.output.columns, &context.reader.layouts);
     let head = window.heads[ordinal];
     if window.net {
         return Some("`net` is on");
     }
-    if window.base(ordinal) != head.parent_snapshot_id {
+    if window.is_bridge(ordinal) {
         return Some("the step is a bridge");
     }
     if difference.removed_data().chain(difference.removed_equality()).next().is_some() {
@@ -35,9 +47,7 @@ pub(super) fn obstacle(
             .partition(file)
             .map(|(field, _)| field)
             .filter(|field| field.transform != Transform::Void);
-        let mut data = base
-            .iter()
-            .filter(|manifest| !manifest.holds_deletes && manifest.live_files != Some(0));
+        let mut data = base.manifests_in_use().filter(|manifest| !manifest.holds_deletes);
         if !key.iter().all(|id| columns.iter().any(|column| column.id == *id)) {
             Some("a key column is outside the output")
         } else if file.sequence_number != head.sequence_number {

@@ -2,50 +2,64 @@
 //!
 //! A step is the difference of two live sets. Manifests in both lists hold the same files, so
 //! only the others are read for it. DELETED entries and summaries play no part: writers omit
-//! them or get them wrong.
+//! them or get them wrong. A manifest or file that is listed twice counts twice.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use datafusion::common::runtime::SpawnedTask;
+use foldhash::HashMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
-use crate::model::{Error, Result};
-use crate::table::LoadedTable;
+use crate::model::{Result, spawn};
 use crate::table::{
-    Content, ContentFile, Manifest, ManifestFile, ManifestList, Partition, read_manifest,
+    Content, ContentFile, LoadedTable, Manifest, ManifestFile, ManifestList, Partition,
+    read_manifest,
 };
 
-/// How many metadata files are fetched at once.
-pub(super) const FETCHES_AT_ONCE: usize = 48;
+/// How many metadata files are asked for at once.
+pub(super) const FETCHES_AT_ONCE: usize = 256;
 
-type File = Arc<ContentFile>;
-pub(super) type Loaded = Vec<(Arc<ManifestFile>, Arc<Manifest>)>;
+pub(super) type File = Arc<ContentFile>;
+/// Manifests that have been read, each with its place in its list.
+pub(super) type Loaded = Vec<(usize, Arc<Manifest>)>;
 
-/// Fetches and decodes `manifests` on all cores.
-pub(super) async fn load(table: &LoadedTable, manifests: Vec<Arc<ManifestFile>>) -> Result<Loaded> {
-    let reads = manifests.into_iter().map(|manifest| {
+/// Fetches and decodes the manifests at `places` of `list` on all cores.
+pub(super) async fn load(
+    table: &LoadedTable,
+    list: &ManifestList,
+    places: Vec<usize>,
+) -> Result<Loaded> {
+    let read = |at: usize| {
         let (files, metadata) = (table.files.clone(), table.metadata.clone());
-        spawned(async move {
-            Ok((manifest.clone(), read_manifest(&files, &metadata, &manifest).await?))
-        })
-    });
-    stream::iter(reads.collect_vec()).buffered(FETCHES_AT_ONCE).try_collect().await
+        let manifest = list[at].clone();
+        spawn(async move { Ok((at, read_manifest(&files, &metadata, &manifest).await?)) })
+    };
+    stream::iter(places).map(read).buffered(FETCHES_AT_ONCE).boxed().try_collect().await
 }
 
-/// Runs `work` as a task of its own, from the first poll until it ends or is dropped.
-pub(super) async fn spawned<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let task = SpawnedTask::spawn(tracing::Instrument::in_current_span(work));
-    task.await.map_err(|error| Error::bug(error.to_string()))?
+/// How one manifest list becomes another.
+pub(super) struct ListChange {
+    /// For each manifest of the new list, its place in the old one.
+    origins: Vec<Option<usize>>,
+    /// The places in the old list of the manifests that the new one lacks.
+    pub gone: Vec<usize>,
 }
 
-/// The manifests of `list` that `other` lacks.
-pub(super) fn only_in(list: &ManifestList, other: &ManifestList) -> Vec<Arc<ManifestFile>> {
-    let mut seen: foldhash::HashSet<_> = other.iter().map(|manifest| manifest.identity()).collect();
-    list.iter().filter(|manifest| seen.insert(manifest.identity())).cloned().collect()
+impl ListChange {
+    pub fn between(old: &ManifestList, new: &ManifestList) -> Self {
+        let mut places: HashMap<_, Vec<usize>> = HashMap::default();
+        for (at, manifest) in old.iter().enumerate() {
+            places.entry(manifest.identity()).or_default().push(at);
+        }
+        let origin = |manifest| places.get_mut(&ManifestFile::identity(manifest))?.pop();
+        let origins = new.iter().map(|manifest| &**manifest).map(origin).collect();
+        Self { origins, gone: places.into_values().flatten().sorted().collect() }
+    }
+
+    /// The places in the new list of the manifests that the old one lacks.
+    pub fn new_places(&self) -> Vec<usize> {
+        self.origins.iter().positions(Option::is_none).collect()
+    }
 }
 
 /// The files that a step adds and removes.
@@ -79,116 +93,172 @@ impl Difference {
             matches!(file.content, Content::PositionDeletes | Content::DeletionVector(_))
         })
     }
+
+    /// Whether the step does anything but add data files.
+    pub fn may_remove_rows(&self) -> bool {
+        !self.removed.is_empty() || self.added.iter().any(|file| file.content != Content::Data)
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Live {
     pub list: ManifestList,
-    /// The manifests of `list` whose files are in `index`, by path.
-    loaded: foldhash::HashMap<String, Arc<Manifest>>,
-    index: foldhash::HashMap<Shelf, Vec<File>>,
+    /// For each manifest of `list`, its files if they are in `index`.
+    loaded: Vec<Option<Arc<Manifest>>>,
+    index: HashMap<IndexKey, Vec<File>>,
 }
 
-/// Where a file is found in the index.
 #[derive(PartialEq, Eq, Hash)]
-enum Shelf {
+enum IndexKey {
     Data(String),
     DeletesOfFile(String),
     DeletesOfPartition(Partition),
+    DeletesOfUnknownPartition,
     Equality,
 }
 
-impl Shelf {
-    fn of(file: &ContentFile) -> Shelf {
+impl IndexKey {
+    fn of(file: &ContentFile) -> IndexKey {
         match (&file.content, &file.referenced_file) {
-            (Content::Data, _) => Shelf::Data(file.path.clone()),
-            (Content::EqualityDeletes(_), _) => Shelf::Equality,
-            (_, Some(data_file)) => Shelf::DeletesOfFile(data_file.clone()),
-            (_, None) => Shelf::DeletesOfPartition(file.partition.clone()),
+            (Content::Data, _) => IndexKey::Data(file.path.clone()),
+            (Content::EqualityDeletes(_), _) => IndexKey::Equality,
+            (_, Some(data_file)) => IndexKey::DeletesOfFile(data_file.clone()),
+            _ if !file.partition.is_known() => IndexKey::DeletesOfUnknownPartition,
+            (_, None) => IndexKey::DeletesOfPartition(file.partition.clone()),
         }
     }
 }
 
 impl Live {
-    /// The manifests that `wanted` picks and that are not read yet.
-    pub fn unread(&self, wanted: impl Fn(&ManifestFile) -> bool) -> Vec<Arc<ManifestFile>> {
-        let unread = self
-            .list
-            .iter()
-            .filter(|manifest| wanted(manifest) && !self.loaded.contains_key(&manifest.path));
-        unread.cloned().collect()
+    /// The places of the manifests that `wanted` picks and that are not read yet.
+    pub fn unread(&self, wanted: impl Fn(&ManifestFile) -> bool) -> Vec<usize> {
+        let manifests = self.list.iter().zip(&self.loaded);
+        manifests.positions(|(manifest, files)| files.is_none() && wanted(manifest)).collect()
+    }
+
+    /// Reads the manifests that `wanted` picks.
+    pub async fn read(
+        &mut self,
+        table: &LoadedTable,
+        wanted: impl Fn(&ManifestFile) -> bool,
+    ) -> Result<()> {
+        self.read_places(table, self.unread(wanted)).await
+    }
+
+    pub async fn read_places(&mut self, table: &LoadedTable, mut places: Vec<usize>) -> Result<()> {
+        places.retain(|at| self.loaded[*at].is_none());
+        self.insert(load(table, &self.list, places).await?);
+        Ok(())
+    }
+
+    /// Reads the delete manifests that may apply to data files of this sequence number or later.
+    pub async fn read_deletes_for(
+        &mut self,
+        table: &LoadedTable,
+        oldest_data: Option<i64>,
+    ) -> Result<()> {
+        let Some(oldest) = oldest_data else { return Ok(()) };
+        let may_apply = |list: &ManifestFile| list.holds_deletes && list.sequence_number >= oldest;
+        self.read(table, may_apply).await
     }
 
     pub fn insert(&mut self, manifests: Loaded) {
-        for (manifest, files) in manifests {
-            if self.loaded.insert(manifest.path.clone(), files.clone()).is_none() {
-                files.iter().for_each(|file| {
-                    self.index.entry(Shelf::of(file)).or_default().push(file.clone())
-                });
+        for (at, files) in manifests {
+            if self.loaded[at].is_none() {
+                for file in files.iter() {
+                    self.index.entry(IndexKey::of(file)).or_default().push(file.clone());
+                }
+                self.loaded[at] = Some(files);
             }
         }
     }
 
-    /// What replacing the manifests `gone`, which have been read, with `new` does to the files.
-    pub fn difference(&self, gone: &[Arc<ManifestFile>], new: &Loaded) -> Difference {
-        let old = || {
-            gone.iter()
-                .filter_map(|manifest| self.loaded.get(&manifest.path))
-                .flat_map(|files| files.iter())
-        };
+    /// The manifests that hold a live file, or are not read yet.
+    pub fn manifests_in_use(&self) -> impl Iterator<Item = &ManifestFile> {
+        let manifests = self.list.iter().zip(&self.loaded);
+        manifests
+            .filter(|(_, files)| files.as_ref().is_none_or(|files| !files.is_empty()))
+            .map(|(manifest, _)| &**manifest)
+    }
+
+    /// What replacing the manifests at `gone`, which have been read, with `new` does to the files.
+    pub fn difference(&self, gone: &[usize], new: &Loaded) -> Difference {
+        let old = || gone.iter().flat_map(|at| &self.loaded[*at]).flat_map(|files| files.iter());
         let new = || new.iter().flat_map(|(_, files)| files.iter());
         Difference { removed: surplus(old(), new()), added: surplus(new(), old()) }
     }
 
-    /// Moves on to the snapshot with `list`, which lacks the manifests `gone`.
-    pub fn advance(&mut self, list: ManifestList, gone: &[Arc<ManifestFile>]) {
-        let unloaded =
-            gone.iter().filter_map(|manifest| self.loaded.remove(&manifest.path)).collect_vec();
-        let mut by_shelf: HashMap<Shelf, HashSet<*const ContentFile>> = HashMap::new();
-        for file in unloaded.iter().flat_map(|files| files.iter()) {
-            by_shelf.entry(Shelf::of(file)).or_default().insert(Arc::as_ptr(file));
+    /// Moves on to the snapshot with `list`.
+    pub fn advance(&mut self, list: ManifestList, change: &ListChange) {
+        let mut leaving: HashMap<IndexKey, HashMap<*const ContentFile, usize>> = HashMap::default();
+        for file in change.gone.iter().flat_map(|at| &self.loaded[*at]).flat_map(|m| m.iter()) {
+            *leaving
+                .entry(IndexKey::of(file))
+                .or_default()
+                .entry(Arc::as_ptr(file))
+                .or_default() += 1;
         }
-        for (shelf, leaving) in by_shelf {
-            if let Some(files) = self.index.get_mut(&shelf) {
-                files.retain(|file| !leaving.contains(&Arc::as_ptr(file)));
+        for (key, mut copies) in leaving {
+            if let Some(files) = self.index.get_mut(&key) {
+                files.retain(|file| !take_copy(copies.get_mut(&Arc::as_ptr(file))));
                 if files.is_empty() {
-                    self.index.remove(&shelf);
+                    self.index.remove(&key);
                 }
             }
         }
+        let staying = change.origins.iter().map(|origin| self.loaded[(*origin)?].take());
+        self.loaded = staying.collect();
         self.list = list;
     }
 
-    fn on(&self, shelf: &Shelf) -> &[File] {
-        self.index.get(shelf).map_or(&[], Vec::as_slice)
+    fn under(&self, key: &IndexKey) -> &[File] {
+        self.index.get(key).map_or(&[], Vec::as_slice)
     }
 
     /// The data files read so far.
     pub fn data(&self) -> impl Iterator<Item = &File> {
         self.index
             .iter()
-            .filter(|(shelf, _)| matches!(shelf, Shelf::Data(_)))
+            .filter(|(key, _)| matches!(key, IndexKey::Data(_)))
             .flat_map(|(_, files)| files)
     }
 
     pub fn data_at(&self, path: &str) -> &[File] {
-        self.on(&Shelf::Data(path.to_owned()))
+        self.under(&IndexKey::Data(path.to_owned()))
     }
 
     pub fn equality_deletes(&self) -> &[File] {
-        self.on(&Shelf::Equality)
+        self.under(&IndexKey::Equality)
     }
 
-    /// The vector of `data`, or else its position delete files: a vector holds all of theirs.
+    /// The vector of `data`, or else its position delete files, oldest first: a vector holds all
+    /// of theirs.
     pub fn position_deletes(&self, data: &ContentFile) -> Vec<File> {
-        let of_file = self.on(&Shelf::DeletesOfFile(data.path.clone()));
-        let of_partition = self.on(&Shelf::DeletesOfPartition(data.partition.clone()));
+        let of_file = self.under(&IndexKey::DeletesOfFile(data.path.clone()));
+        let mut of_partition =
+            self.under(&IndexKey::DeletesOfUnknownPartition).iter().collect_vec();
+        if data.partition.is_known() {
+            of_partition.extend(self.under(&IndexKey::DeletesOfPartition(data.partition.clone())));
+        } else {
+            let all =
+                self.index.iter().filter(|(key, _)| matches!(key, IndexKey::DeletesOfPartition(_)));
+            of_partition.extend(all.flat_map(|(_, files)| files));
+        }
+        of_partition.retain(|deletes| deletes.partition.may_equal(&data.partition));
         let applying =
             of_file.iter().chain(of_partition).filter(|deletes| deletes.may_name(data)).cloned();
-        let (vectors, files): (Vec<_>, _) =
+        let (vectors, mut files): (Vec<_>, Vec<_>) =
             applying.partition(|file| matches!(file.content, Content::DeletionVector(_)));
+        files.sort_by_key(|file| file.sequence_number);
         if vectors.is_empty() { files } else { vectors }
     }
+}
+
+/// Takes one of some copies, if any is left.
+fn take_copy(copies: Option<&mut usize>) -> bool {
+    let Some(left @ 1..) = copies else { return false };
+    *left -= 1;
+    true
 }
 
 /// `files` less `others`, as multisets.
@@ -200,14 +270,7 @@ pub(super) fn surplus<'a>(
     if files.peek().is_none() {
         return vec![];
     }
-    let mut matches: foldhash::HashMap<_, usize> = Default::default();
-    others.for_each(|file| *matches.entry(file.identity()).or_default() += 1);
-    let unmatched = files.filter(|file| match matches.get_mut(&file.identity()) {
-        Some(left @ 1..) => {
-            *left -= 1;
-            false
-        }
-        _ => true,
-    });
-    unmatched.cloned().collect()
+    let mut copies: HashMap<_, usize> = HashMap::default();
+    others.for_each(|file| *copies.entry(file.identity()).or_default() += 1);
+    files.filter(|file| !take_copy(copies.get_mut(&file.identity()))).cloned().collect()
 }

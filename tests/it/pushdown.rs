@@ -2,11 +2,13 @@
 
 use std::fs;
 
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{col, lit};
 use futures::StreamExt;
 use iceberg::spec::Transform;
 
-use crate::harness::{Outcome, metric, run, session};
+use crate::harness::{Outcome, config, metric, run, session, session_with};
 use crate::support::{Mode, TestTable, orders};
 
 /// Ids in order, and a name that is most of each row's bytes.
@@ -69,16 +71,18 @@ async fn filters_skip_files_row_groups_and_pages() {
     let mut table = paged_table(2);
     table.commit(|commit| commit.remove_files(|_| true));
     let whole = cold(&table, "SELECT * FROM changes($t, NULL, 'seq:1')").await;
-    for query in [
-        "SELECT * FROM changes($t, NULL, 'seq:1') WHERE id BETWEEN 13000 AND 13099",
-        "SELECT * FROM changes($t, NULL, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')",
-        "SELECT * FROM changes($t, 'seq:1') WHERE id BETWEEN 13000 AND 13099",
-        "SELECT * FROM changes($t, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')",
+    // Where rows are removed, each file's own footer is asked.
+    let (added, removed) = ([1, 3, 1, 3], [4, 0, 1, 15]);
+    for (query, expected) in [
+        ("SELECT * FROM changes($t, NULL, 'seq:1') WHERE id BETWEEN 13000 AND 13099", added),
+        ("SELECT * FROM changes($t, NULL, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')", added),
+        ("SELECT * FROM changes($t, 'seq:1') WHERE id BETWEEN 13000 AND 13099", removed),
+        ("SELECT * FROM changes($t, 'seq:1', filter => 'id BETWEEN 13000 AND 13099')", removed),
     ] {
         let narrow = cold(&table, query).await;
         let work = ["files_read", "files_skipped", "row_groups_read", "row_groups_skipped"];
         assert_eq!(narrow.row_count(), 100, "{query}");
-        assert_eq!(work.map(|name| narrow.metric(name)), [1, 3, 1, 3], "{query}");
+        assert_eq!(work.map(|name| narrow.metric(name)), expected, "{query}");
         assert_eq!(narrow.metric("page_rows_skipped"), 2_250, "{query}");
         assert_reads_less(&narrow, &whole, 20);
     }
@@ -210,13 +214,14 @@ async fn key_only_deletes_open_no_old_data_file() {
 }
 
 #[tokio::test]
-async fn plans_and_compactions_open_no_data_file() {
+async fn plans_and_trusted_compactions_open_no_data_file() {
     let mut table = long_table(3);
     table.commit(|commit| commit.delete(Mode::MergeOnRead, "id = 1"));
     table.compact();
     fs::remove_dir_all(format!("{}/data", table.path())).unwrap();
     assert_eq!(cold(&table, "SELECT * FROM change_plan($t, NULL)").await.row_count(), 5);
-    assert_eq!(cold(&table, "SELECT * FROM changes($t, 'main~1')").await.row_count(), 0);
+    let trusting = "SELECT * FROM changes($t, 'main~1', compactions => 'trust')";
+    assert_eq!(cold(&table, trusting).await.row_count(), 0);
 }
 
 #[tokio::test]
@@ -227,15 +232,34 @@ async fn a_small_commit_reads_only_its_own_manifest() {
 
 #[tokio::test]
 async fn the_first_batch_of_a_long_window_leaves_later_commits_unread() {
-    let (table, ctx) = (long_table(300), session());
+    const COMMITS: usize = 300;
+    let table = long_table(COMMITS as i64);
+    let ctx = session_with(config().with_target_partitions(1), RuntimeEnvBuilder::new());
     let query = format!("SELECT * FROM changes('{}', NULL) ORDER BY _change_ordinal", table.path());
     let plan = ctx.sql(&query).await.unwrap().create_physical_plan().await.unwrap();
-    let mut scan = plan.clone();
-    while let Some(child) = scan.children().first() {
-        scan = (*child).clone();
-    }
-    let mut batches = scan.execute(0, ctx.task_ctx()).unwrap();
+    let mut batches = execute_stream(plan.clone(), ctx.task_ctx()).unwrap();
     assert!(batches.next().await.unwrap().unwrap().num_rows() > 0);
+    // Gives the reading ahead time to go as far as it will.
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
     let read = metric(&plan, "files_read");
-    assert!(read < 200, "{read} of 300 files were read");
+    assert!(read < COMMITS * 2 / 3, "{read} of {COMMITS} files were read");
+
+    assert!(batches.count().await > 0);
+    assert_eq!(metric(&plan, "files_read"), COMMITS);
+}
+
+#[tokio::test]
+async fn a_long_list_prunes_as_a_short_one_does() {
+    let list = (0..300).map(|id| (13_000 + 2 * id).to_string()).collect::<Vec<_>>().join(", ");
+    let query = format!("SELECT * FROM changes($t, NULL) WHERE id IN ({list})");
+    let found = cold(&paged_table(2), &query).await;
+    assert_eq!([found.row_count(), found.metric("files_read")], [300, 1]);
+    assert_eq!(found.metric("page_rows_skipped"), 1_750);
+}
+
+#[tokio::test]
+async fn the_operator_counts_its_time() {
+    let found = cold(&paged_table(2), "SELECT * FROM changes($t, NULL)").await;
+    assert!(found.metric("elapsed_compute") >= found.metric("decode_time"));
+    assert!(found.metric("decode_time") > 1_000);
 }

@@ -37,6 +37,8 @@ pub struct Layout {
     pub shuffle: Option<u64>,
     /// A commit that would list more manifests merges them.
     pub most_manifests: usize,
+    /// Manifests record wrong bounds, counts and sizes, drawn from this seed.
+    pub wrong_statistics: Option<u64>,
 }
 
 impl Default for Layout {
@@ -50,6 +52,7 @@ impl Default for Layout {
             merge_files: false,
             shuffle: None,
             most_manifests: 100,
+            wrong_statistics: None,
         }
     }
 }

@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 use iceberg::spec::{
-    ManifestContentType, ManifestFile, ManifestListWriter, ManifestWriterBuilder,
-    UNASSIGNED_SEQUENCE_NUMBER,
+    DataContentType, DataFileBuilder, DataFileFormat, ManifestContentType, ManifestFile,
+    ManifestListWriter, ManifestWriterBuilder, UNASSIGNED_SEQUENCE_NUMBER,
 };
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
 
 use super::files::{TableFile, output};
 use super::table::TestTable;
@@ -96,8 +99,14 @@ impl TestTable {
         let first_row_id = (self.version >= 3 && is_data).then_some(self.next_row_id);
         let mut inherited_row_id = first_row_id;
         let mut live = Vec::new();
+        let seed = self.layout.wrong_statistics;
+        let mut lies = seed.map(|seed| StdRng::seed_from_u64(seed ^ stamp.sequence_number as u64));
         for file in files {
-            let entry = file.builder.clone().first_row_id(file.first_row_id).build().unwrap();
+            let mut entry = file.builder.clone();
+            if let Some(rng) = &mut lies {
+                self.misdescribe(file, &mut entry, rng);
+            }
+            let entry = entry.first_row_id(file.first_row_id).build().unwrap();
             let sequence = file.sequence_number;
             if removed.contains(&file.identity()) {
                 writer.add_delete_file(entry, sequence, Some(sequence)).unwrap();
@@ -124,6 +133,32 @@ impl TestTable {
         listed.first_row_id = first_row_id.map(|id| id as u64);
         self.next_row_id = inherited_row_id.unwrap_or(self.next_row_id);
         Manifest { listed, files: live }
+    }
+
+    /// Records some of the statistics of `file` wrongly.
+    fn misdescribe(&self, file: &TableFile, entry: &mut DataFileBuilder, rng: &mut StdRng) {
+        let truth = &file.entry;
+        if truth.file_format() != DataFileFormat::Parquet {
+            return;
+        }
+        // The bounds of a position delete file are paths, which say what it reaches.
+        if truth.content_type() != DataContentType::PositionDeletes {
+            match rng.random_range(0..4) {
+                0 => entry.upper_bounds(truth.lower_bounds().clone()),
+                1 => entry.lower_bounds(truth.upper_bounds().clone()),
+                2 => entry.null_value_counts(
+                    truth.null_value_counts().keys().map(|id| (*id, 0)).collect(),
+                ),
+                _ => entry,
+            };
+        }
+        // In format v3 the counts hand out row ids.
+        if self.version < 3 {
+            let rows = truth.record_count();
+            entry.record_count(*[0, 1, rows / 2, rows, rows * 1000].choose(rng).unwrap());
+        }
+        let size = truth.file_size_in_bytes();
+        entry.file_size_in_bytes(*[0, size / 2, size, size << 16].choose(rng).unwrap());
     }
 
     /// Returns the list's path.

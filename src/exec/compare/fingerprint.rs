@@ -1,0 +1,217 @@
+//! 128-bit fingerprints of rows, under a key that is drawn at random and never leaves the process.
+//!
+//! It is the construction of UMAC (Black, Halevi, Krawczyk, Krovetz and Rogaway, 1999): a
+//! universal hash, then a cipher. Two NH hashes of 64-bit words, with independent keys, agree on
+//! different rows with a chance of at most 2^-128. A value over 128 bytes is first reduced by
+//! POLYVAL (RFC 8452), which adds 2^-128 for each 16 bytes of it. AES then hides NH's structure,
+//! so that fingerprints can be added up.
+
+use aes::Aes128;
+use aes::cipher::{BlockEncrypt, KeyInit};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::DataType;
+use polyval::Polyval;
+use polyval::universal_hash::UniversalHash;
+
+use super::keys::encode;
+use crate::model::Result;
+
+/// The longest value that NH takes whole, in blocks of 16 bytes.
+const MOST_BLOCKS: usize = 8;
+
+/// Equal for equal rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Fingerprint {
+    pub value: u128,
+    /// Further bits, which are independent of `value`.
+    pub tag: u32,
+}
+
+/// The words that one of the two hashes adds to a block's halves.
+#[derive(Clone, Copy)]
+struct BlockKey {
+    low: u64,
+    high: u64,
+}
+
+/// Something of each of the two hashes.
+#[derive(Clone, Copy, Default)]
+struct Both<T> {
+    first: T,
+    second: T,
+}
+
+impl Both<u128> {
+    #[inline(always)]
+    fn add(&mut self, keys: &Both<BlockKey>, low: u64, high: u64) {
+        let product = |key: &BlockKey| {
+            u128::from(low.wrapping_add(key.low)) * u128::from(high.wrapping_add(key.high))
+        };
+        self.first = self.first.wrapping_add(product(&keys.first));
+        self.second = self.second.wrapping_add(product(&keys.second));
+    }
+}
+
+struct ColumnKeys {
+    /// For the block that holds a fixed-width value, or else a value's length.
+    head: Both<BlockKey>,
+    blocks: [Both<BlockKey>; MOST_BLOCKS],
+    long_values: Polyval,
+}
+
+pub(super) struct Fingerprinter {
+    columns: Vec<ColumnKeys>,
+    cipher: Aes128,
+}
+
+impl Fingerprinter {
+    /// For rows of `width` columns.
+    pub fn new(width: usize) -> Self {
+        let key = || BlockKey { low: rand::random(), high: rand::random() };
+        let keys = || Both { first: key(), second: key() };
+        let column = |_| ColumnKeys {
+            head: keys(),
+            blocks: std::array::from_fn(|_| keys()),
+            long_values: Polyval::new(&rand::random::<[u8; 16]>().into()),
+        };
+        let cipher = Aes128::new(&rand::random::<[u8; 16]>().into());
+        Self { columns: (0..width).map(column).collect(), cipher }
+    }
+
+    pub fn of(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<Fingerprint>> {
+        let mut sums = vec![Both::<u128>::default(); rows];
+        for (keys, column) in self.columns.iter().zip(columns) {
+            keys.add_column(column, &mut sums)?;
+        }
+        // CBC-MAC of the two sums. Its inner block gives the tag.
+        let number = |block: &aes::Block| u128::from_le_bytes((*block).into());
+        let mut inner: Vec<aes::Block> =
+            sums.iter().map(|sum| sum.first.to_le_bytes().into()).collect();
+        self.cipher.encrypt_blocks(&mut inner);
+        let chained = inner.iter().zip(&sums).map(|(block, sum)| number(block) ^ sum.second);
+        let mut outer: Vec<aes::Block> = chained.map(|block| block.to_le_bytes().into()).collect();
+        self.cipher.encrypt_blocks(&mut outer);
+        let both = outer.iter().zip(&inner);
+        Ok(both
+            .map(|(outer, inner)| Fingerprint { value: number(outer), tag: number(inner) as u32 })
+            .collect())
+    }
+}
+
+impl ColumnKeys {
+    fn add_column(&self, column: &ArrayRef, sums: &mut [Both<u128>]) -> Result<()> {
+        match (column.data_type(), column.data_type().primitive_width()) {
+            (_, Some(4)) => self.add_numbers(column, column.to_data().buffer::<u32>(0), sums),
+            (_, Some(8)) => self.add_numbers(column, column.to_data().buffer::<u64>(0), sums),
+            (DataType::Utf8, _) => {
+                self.add_bytes(
+                    column.as_string::<i32>().iter().map(|v| v.map(str::as_bytes)),
+                    sums,
+                );
+            }
+            (DataType::Utf8View, _) => {
+                self.add_bytes(column.as_string_view().iter().map(|v| v.map(str::as_bytes)), sums);
+            }
+            (DataType::LargeBinary, _) => self.add_bytes(column.as_binary::<i64>().iter(), sums),
+            _ => {
+                let encoded = encode(std::slice::from_ref(column))?;
+                self.add_bytes(encoded.iter().map(|value| Some(value.data())), sums);
+            }
+        }
+        Ok(())
+    }
+
+    /// A block is the value and 1, or for NULL two zeros.
+    fn add_numbers<T: Copy + Into<u64>>(
+        &self,
+        column: &ArrayRef,
+        values: &[T],
+        sums: &mut [Both<u128>],
+    ) {
+        let rows = sums.iter_mut().zip(values);
+        match column.nulls() {
+            None => rows.for_each(|(sum, value)| sum.add(&self.head, (*value).into(), 1)),
+            Some(nulls) => rows.zip(nulls).for_each(|((sum, value), is_valid)| {
+                let value = if is_valid { (*value).into() } else { 0 };
+                sum.add(&self.head, value, is_valid.into());
+            }),
+        }
+    }
+
+    /// The first block is the length and 1, or for NULL two zeros. Given the length, the others
+    /// determine the value, so the last may overlap the one before.
+    fn add_bytes<'a>(
+        &self,
+        values: impl Iterator<Item = Option<&'a [u8]>>,
+        sums: &mut [Both<u128>],
+    ) {
+        let add_block = |sum: &mut Both<u128>, keys: &Both<BlockKey>, block: u128| {
+            sum.add(keys, block as u64, (block >> 64) as u64);
+        };
+        for (sum, value) in sums.iter_mut().zip(values) {
+            let bytes = value.unwrap_or_default();
+            sum.add(&self.head, bytes.len() as u64, value.is_some().into());
+            match bytes.last_chunk() {
+                None => add_block(sum, &self.blocks[0], short_block(bytes)),
+                Some(last) if bytes.len() <= 16 * MOST_BLOCKS => {
+                    let (whole, _) = bytes[..bytes.len() - 1].as_chunks();
+                    for (keys, block) in self.blocks.iter().zip(whole) {
+                        add_block(sum, keys, u128::from_le_bytes(*block));
+                    }
+                    add_block(sum, &self.blocks[whole.len()], u128::from_le_bytes(*last));
+                }
+                Some(_) => {
+                    let mut hash = self.long_values.clone();
+                    hash.update_padded(bytes);
+                    add_block(sum, &self.blocks[0], u128::from_le_bytes(hash.finalize().into()));
+                }
+            }
+        }
+    }
+}
+
+/// Every byte of a value under 16 bytes long, without a copy of variable length.
+#[inline(always)]
+fn short_block(bytes: &[u8]) -> u128 {
+    if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        u128::from(u64::from_le_bytes(*first)) << 64 | u128::from(u64::from_le_bytes(*last))
+    } else if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        u128::from(u32::from_le_bytes(*first)) << 64 | u128::from(u32::from_le_bytes(*last))
+    } else {
+        bytes.iter().fold(0, |block, byte| block << 8 | u128::from(*byte))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int32Array, StringArray, StringViewArray};
+    use itertools::Itertools;
+
+    use super::*;
+
+    #[test]
+    fn every_byte_and_the_length_count() {
+        let edits = (0..200).flat_map(|length| {
+            let edited = move |at| (0..length).map(|i| if i == at { 'b' } else { '\0' }).collect();
+            (0..=length).map(edited).map(Some)
+        });
+        let values: Vec<Option<String>> = edits.chain([None]).collect();
+        let hasher = Fingerprinter::new(1);
+        let of = |column: ArrayRef| hasher.of(&[column], values.len()).unwrap();
+        let plain = of(Arc::new(StringArray::from(values.clone())));
+        assert!(plain.iter().map(|print| print.value).all_unique());
+        assert_eq!(plain, of(Arc::new(StringViewArray::from(values.clone()))));
+    }
+
+    #[test]
+    fn what_lies_under_a_null_or_before_a_slice_does_not_count() {
+        let nulls = Some(vec![true, false, false, true].into());
+        let column: ArrayRef = Arc::new(Int32Array::new(vec![5, 7, 9, 0].into(), nulls));
+        let hasher = Fingerprinter::new(1);
+        let whole = hasher.of(std::slice::from_ref(&column), 4).unwrap();
+        assert!(whole[1] == whole[2] && whole[2] != whole[3]);
+        assert_eq!(hasher.of(&[column.slice(3, 1)], 1).unwrap(), whole[3..]);
+    }
+}

@@ -1,0 +1,157 @@
+//! Turns chosen columns of rows into bytes that are equal exactly when the values are.
+//!
+//! NULL equals NULL, NaN equals NaN, 0.0 differs from -0.0, and a map's order does not matter.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, ListArray, RecordBatch, StructArray, UInt32Array, make_array,
+};
+use arrow::buffer::NullBuffer;
+use arrow::compute::take;
+use arrow::datatypes::{DataType, Field};
+use arrow::row::{RowConverter, Rows, SortField};
+use iceberg::spec::{NestedFieldRef, Type};
+use itertools::Itertools;
+
+use crate::model::{Error, Output, Pairing, Result};
+
+/// The columns of rows that are compared: the output's, then their id if they pair by it.
+#[derive(Clone)]
+pub(crate) struct RowLayout {
+    /// How many columns hold values.
+    pub width: usize,
+    pub has_row_id: bool,
+    /// What rows pair by, if they do.
+    pub key: Option<Key>,
+}
+
+impl RowLayout {
+    pub fn of(output: &Output) -> Result<Self> {
+        let width = output.columns.len();
+        let key = match &output.pairing {
+            Pairing::None => None,
+            Pairing::Key(ids) => Some(Key::fields(&output.columns, ids)?),
+            Pairing::RowId => Some(Key::columns([width])),
+        };
+        Ok(Self { width, has_row_id: output.pairing == Pairing::RowId, key })
+    }
+
+    /// The fields on which rows must agree to cancel.
+    pub fn values(&self) -> Key {
+        Key::columns(0..self.width)
+    }
+
+    pub fn column_count(&self) -> usize {
+        self.width + usize::from(self.has_row_id)
+    }
+}
+
+/// Some fields of a batch, each as its column's index and then its place in each struct.
+#[derive(Clone, Debug)]
+pub(crate) struct Key(Vec<Vec<usize>>);
+
+impl Key {
+    pub fn columns(indexes: impl IntoIterator<Item = usize>) -> Self {
+        Self(indexes.into_iter().map(|at| vec![at]).collect())
+    }
+
+    /// The fields `ids` of batches that have the columns `columns`.
+    pub fn fields(columns: &[NestedFieldRef], ids: &[i32]) -> Result<Self> {
+        fn path(fields: &[NestedFieldRef], id: i32) -> Option<Vec<usize>> {
+            fields.iter().enumerate().find_map(|(at, field)| match &*field.field_type {
+                _ if field.id == id => Some(vec![at]),
+                Type::Struct(record) => Some([vec![at], path(record.fields(), id)?].concat()),
+                _ => None,
+            })
+        }
+        let paths = ids.iter().map(|id| path(columns, *id)).collect::<Option<_>>();
+        paths.map(Self).ok_or_else(|| Error::bug("a key field is not among the columns read"))
+    }
+
+    /// The key's values. A field inside a NULL struct is NULL.
+    pub fn arrays(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        let descend = |parent: ArrayRef, at: &usize| {
+            let child = parent.as_struct().column(*at);
+            let nulls = NullBuffer::union(parent.nulls(), child.nulls());
+            Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
+        };
+        self.0
+            .iter()
+            .map(|path| path[1..].iter().try_fold(batch.column(path[0]).clone(), descend))
+            .collect()
+    }
+
+    pub fn encode(&self, batch: &RecordBatch) -> Result<Rows> {
+        encode(&self.arrays(batch)?)
+    }
+
+    /// For each row, which of `count` buckets its key falls in.
+    pub(super) fn buckets(&self, batch: &RecordBatch, seed: u64, count: usize) -> Result<Vec<u32>> {
+        let hasher = foldhash::quality::FixedState::with_seed(seed);
+        let keys = self.encode(batch)?;
+        Ok(keys.iter().map(|key| (hasher.hash_one(key.data()) % count as u64) as u32).collect())
+    }
+}
+
+pub(super) fn encode(arrays: &[ArrayRef]) -> Result<Rows> {
+    let arrays: Vec<_> = arrays.iter().map(with_sorted_maps).try_collect()?;
+    let converter = RowConverter::new(
+        arrays.iter().map(|array| SortField::new(array.data_type().clone())).collect(),
+    )?;
+    Ok(converter.convert_columns(&arrays)?)
+}
+
+fn has_map(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Map(..) => true,
+        DataType::List(element) => has_map(element.data_type()),
+        DataType::Struct(fields) => fields.iter().any(|field| has_map(field.data_type())),
+        _ => false,
+    }
+}
+
+/// Replaces each map by the sorted list of its entries.
+fn with_sorted_maps(array: &ArrayRef) -> Result<ArrayRef> {
+    let field = |array: &ArrayRef| Arc::new(Field::new("", array.data_type().clone(), true));
+    let list = |offsets: &_, values: ArrayRef| {
+        Ok(Arc::new(ListArray::try_new(
+            field(&values),
+            Clone::clone(offsets),
+            values,
+            array.nulls().cloned(),
+        )?) as _)
+    };
+    match array.data_type() {
+        data_type if !has_map(data_type) => Ok(array.clone()),
+        DataType::List(_) => list(
+            array.as_list::<i32>().offsets(),
+            with_sorted_maps(array.as_list::<i32>().values())?,
+        ),
+        DataType::Map(..) => {
+            let map = array.as_map();
+            let (first, last) = (map.offsets()[0], map.offsets()[map.len()]);
+            let entries = map.entries().slice(first as usize, (last - first) as usize);
+            let entries = with_sorted_maps(&(Arc::new(entries) as ArrayRef))?;
+            let encoded = encode(std::slice::from_ref(&entries))?;
+            let mut order = (0..entries.len() as u32).collect_vec();
+            for (start, end) in
+                map.offsets().iter().map(|offset| (offset - first) as usize).tuple_windows()
+            {
+                order[start..end].sort_unstable_by_key(|entry| encoded.row(*entry as usize));
+            }
+            let offsets = arrow::buffer::OffsetBuffer::from_lengths(map.offsets().lengths());
+            list(&offsets, take(&entries, &UInt32Array::from(order), None)?)
+        }
+        _ => {
+            let children: Vec<_> =
+                array.as_struct().columns().iter().map(with_sorted_maps).try_collect()?;
+            Ok(Arc::new(StructArray::try_new(
+                children.iter().map(field).collect(),
+                children,
+                array.nulls().cloned(),
+            )?))
+        }
+    }
+}

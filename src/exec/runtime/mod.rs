@@ -1,0 +1,9 @@
+//! A query's cores and memory, and rows that spill to disk when memory is short.
+
+mod resources;
+mod scatter;
+mod spill;
+
+pub(super) use resources::{Cores, Resources, parallelism};
+pub(super) use scatter::Scatter;
+pub(super) use spill::{SpillBuffer, SpillBuffers};

@@ -1,0 +1,265 @@
+//! A follower's indexes and rows, by data file.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use async_stream::try_stream;
+use foldhash::HashSet;
+use futures::TryStreamExt;
+use iceberg::spec::NestedFieldRef;
+use itertools::Itertools;
+use parking_lot::Mutex;
+
+use super::budget::Budget;
+use super::disk_values::{Disk, DiskValues};
+use super::kept_rows::KeptRows;
+use super::key_index::{Entry, KeyIndex};
+use crate::exec::compare::Key;
+use crate::exec::runtime::Resources;
+use crate::exec::source::file_id::FileId;
+use crate::exec::source::position_deletes::positions_cache;
+use crate::format::{Batches, FileReader, RowSet, Selection};
+use crate::model::{Result, blocking};
+use crate::storage::Cache;
+use crate::table::ContentFile;
+
+/// The most that indexes take: room for 16 million live rows.
+const MOST_INDEX_BYTES: u64 = 128 << 20;
+/// Rows are wide at times, so few are fetched at once.
+const ROWS_AT_ONCE: usize = 1024;
+
+/// A session with this extension keeps what it resolves of one table.
+pub(crate) struct FollowerCache {
+    pub(in crate::exec::source) positions: Arc<Cache>,
+    disk: Disk,
+    index_memory: Arc<Budget>,
+    /// A search takes out the indexes that it uses, and puts them back when they are up to date.
+    indexes: Mutex<HashMap<FileId, KeyIndex>>,
+    rows: Mutex<HashMap<FileId, Arc<KeptRows>>>,
+    key_hasher: foldhash::quality::RandomState,
+    delete_hasher: RandomState,
+}
+
+/// What it takes to read a file into the cache.
+pub(crate) struct Keeper {
+    pub reader: FileReader,
+    pub resources: Resources,
+    pub key_columns: Vec<NestedFieldRef>,
+    pub key: Key,
+    pub row_columns: Vec<NestedFieldRef>,
+}
+
+impl FollowerCache {
+    /// A cache of up to `disk_bytes` on disk, for a session with a pool of `pool_bytes`.
+    pub fn new(disk_bytes: u64, pool_bytes: usize) -> Self {
+        Self {
+            positions: positions_cache(),
+            disk: Disk::new(disk_bytes),
+            index_memory: Budget::new(MOST_INDEX_BYTES.min(pool_bytes as u64 / 4)),
+            indexes: Mutex::default(),
+            rows: Mutex::default(),
+            key_hasher: Default::default(),
+            delete_hasher: RandomState::new(),
+        }
+    }
+
+    pub fn hash_of_delete(&self, file: &ContentFile) -> u64 {
+        self.delete_hasher.hash_one(file.identity())
+    }
+
+    pub fn hashes_of<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) -> HashSet<u32> {
+        keys.map(|key| self.key_hasher.hash_one(key) as u32).collect()
+    }
+
+    /// An index for each of `files` that there is room for. One that was kept is given only if it
+    /// has applied the deletes with the file's digest; a new one has applied none.
+    pub async fn take_indexes(
+        self: &Arc<Self>,
+        keeper: Keeper,
+        files: Vec<(Arc<ContentFile>, u64)>,
+    ) -> Result<Vec<Option<KeyIndex>>> {
+        let mut indexes = self.indexes.lock().drain().collect::<HashMap<_, _>>();
+        let taken =
+            files.iter().map(|(file, digest)| {
+                let index = indexes.remove(&FileId::of(file));
+                Mutex::new(index.filter(|index| {
+                    index.applied == *digest && index.columns == keeper.key_columns
+                }))
+            });
+        let taken: Arc<[_]> = taken.collect();
+        if self.index_memory.is_mostly_used() || self.disk.budget.is_mostly_used() {
+            // The files that this search does not need have most likely left the table.
+            let needed: HashSet<_> = files.iter().map(|(file, _)| FileId::of(file)).collect();
+            self.rows.lock().retain(|file, _| needed.contains(file));
+            self.disk.close();
+            drop(indexes);
+        } else {
+            self.indexes.lock().extend(indexes);
+        }
+
+        let keeper = Arc::new(keeper);
+        let pieces = files.into_iter().enumerate().filter_map(|(at, (file, _))| {
+            let has_index = taken[at].lock().is_some();
+            let has_rows =
+                self.rows.lock().get(&FileId::of(&file)).map(|rows| rows.has(&keeper.row_columns));
+            // Rows that did not fit beside their index are not tried again.
+            let needs_rows = has_rows.map_or(!has_index, |has_columns| !has_columns);
+            let (cache, keeper, taken, size) =
+                (self.clone(), keeper.clone(), taken.clone(), file.size);
+            let keep = async move {
+                if !has_index {
+                    let index = cache.index(&keeper, &file).await?;
+                    *taken[at].lock() = index;
+                }
+                if needs_rows && taken[at].lock().is_some() {
+                    cache.keep_rows(&keeper, &file).await?;
+                }
+                Ok(())
+            };
+            (!has_index || needs_rows).then_some((size, keep))
+        });
+        keeper.resources.run_all(pieces.collect()).await?;
+        Ok(taken.iter().map(|index| index.lock().take()).collect())
+    }
+
+    pub fn put_back(&self, index: KeyIndex) {
+        self.indexes.lock().insert(index.file.clone(), index);
+    }
+
+    /// Drops what is kept of a file that has left the table.
+    pub fn forget(&self, file: &ContentFile) {
+        let id = FileId::of(file);
+        self.indexes.lock().remove(&id);
+        self.rows.lock().remove(&id);
+    }
+
+    /// A full budget is as it should be; anything else is worth knowing of.
+    pub fn report(&self, error: &io::Error) {
+        if error.kind() != io::ErrorKind::QuotaExceeded {
+            let folder = std::env::temp_dir();
+            tracing::warn!(
+                "the cache in {} failed, so the table is read: {error}",
+                folder.display()
+            );
+        }
+    }
+
+    async fn index(
+        self: &Arc<Self>,
+        keeper: &Arc<Keeper>,
+        file: &Arc<ContentFile>,
+    ) -> Result<Option<KeyIndex>> {
+        let expected = file.record_count.saturating_mul(size_of::<Entry>() as u64);
+        if expected > self.index_memory.free() || expected > self.disk.budget.free() / 2 {
+            return Ok(None);
+        }
+        let index = KeyIndex {
+            file: FileId::of(file),
+            columns: keeper.key_columns.clone(),
+            entries: vec![],
+            keys: DiskValues::default(),
+            memory: self.index_memory.claim(),
+            applied: 0,
+        };
+        let (cache, key) = (self.clone(), keeper.key.clone());
+        let add = move |index: &mut KeyIndex, batch: &RecordBatch| {
+            if !index.memory.try_grow((batch.num_rows() * size_of::<Entry>()) as u64) {
+                return Err(io::ErrorKind::QuotaExceeded.into());
+            }
+            let keys = key.encode(batch).map_err(io::Error::other)?;
+            let hashes = keys.iter().map(|key| cache.key_hasher.hash_one(key.data()) as u32);
+            index
+                .entries
+                .extend(hashes.zip(index.keys.count()..).map(|(hash, row)| Entry { hash, row }));
+            index.keys.append(&cache.disk, keys.iter().map(|key| key.data()))
+        };
+        let mut index = self.copy(keeper, file, &keeper.key_columns, index, add).await?;
+        if let Some(index) = &mut index {
+            index.entries.sort_unstable_by_key(|entry| entry.hash);
+            index.entries.shrink_to_fit();
+        }
+        Ok(index)
+    }
+
+    async fn keep_rows(self: &Arc<Self>, keeper: &Keeper, file: &Arc<ContentFile>) -> Result<()> {
+        /// Decoded rows take at least about this many times their bytes in a file.
+        const GROWTH: u64 = 3;
+        self.rows.lock().remove(&FileId::of(file));
+        let has_room = file.size <= self.disk.budget.free() / GROWTH;
+        let Some(rows) = KeptRows::new(keeper.row_columns.clone()).ok().filter(|_| has_room) else {
+            return Ok(());
+        };
+        let cache = self.clone();
+        let add = move |rows: &mut KeptRows, batch: &RecordBatch| rows.append(&cache.disk, batch);
+        if let Some(rows) = self.copy(keeper, file, &keeper.row_columns, rows, add).await? {
+            self.rows.lock().insert(FileId::of(file), Arc::new(rows));
+        }
+        Ok(())
+    }
+
+    /// Adds all rows of `file` to `kept`, unless the cache fails to take them.
+    async fn copy<T: Send + 'static>(
+        &self,
+        keeper: &Keeper,
+        file: &Arc<ContentFile>,
+        columns: &[NestedFieldRef],
+        mut kept: T,
+        add: impl Fn(&mut T, &RecordBatch) -> io::Result<()> + Clone + Send + 'static,
+    ) -> Result<Option<T>> {
+        let selection = Arc::new(Selection::new(columns.to_vec()));
+        let mut batches = keeper.reader.scan(file.clone(), RowSet::all(), selection);
+        while let Some(batch) = batches.try_next().await? {
+            let add = add.clone();
+            match blocking(move || Ok(add(&mut kept, &batch).map(|()| kept))).await? {
+                Ok(more) => kept = more,
+                Err(error) => {
+                    self.report(&error);
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some(kept))
+    }
+
+    /// As [`FileReader::scan`], from the cache as far as it has the rows.
+    pub fn scan(
+        self: &Arc<Self>,
+        reader: &FileReader,
+        file: Arc<ContentFile>,
+        rows: RowSet,
+        selection: Arc<Selection>,
+    ) -> Batches {
+        let kept = self.rows.lock().get(&FileId::of(&file)).cloned();
+        let (Some(kept), RowSet::Only(_)) =
+            (kept.filter(|kept| kept.has(&selection.fields)), &rows)
+        else {
+            return reader.scan(file, rows, selection);
+        };
+        let (cache, reader, mut left) = (self.clone(), reader.clone(), rows.within(kept.count()));
+        Box::pin(try_stream! {
+            while !left.is_empty() {
+                let positions = left.iter().take(reader.batch_size.min(ROWS_AT_ONCE)).collect_vec();
+                let (kept, wanted) = (kept.clone(), selection.clone());
+                match blocking(move || Ok(kept.read(&positions, &wanted))).await? {
+                    Ok(batch) => {
+                        left.remove_smallest(batch.num_rows() as u64);
+                        reader.files.metrics.rows_from_cache.add(batch.num_rows());
+                        yield batch;
+                    }
+                    Err(error) => {
+                        cache.report(&error);
+                        cache.forget(&file);
+                        let mut rest = reader.scan(file, RowSet::Only(left), selection);
+                        while let Some(batch) = rest.try_next().await? {
+                            yield batch;
+                        }
+                        break;
+                    }
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! A way of reading rows: which columns are kept, and which filters apply on the way.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use iceberg::spec::NestedFieldRef;
+use itertools::Itertools;
+
+use crate::format::{Selection, position_field};
+use crate::model::{Keep, Result, Side, arrow_schema};
+use crate::request::{Predicate, Query, cannot_fail, column_names};
+
+/// What rows are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// They are changes of this side as they stand.
+    Streamed(Side),
+    Compared,
+}
+
+pub(super) struct ReadSpec {
+    pub selection: Arc<Selection>,
+    predicates: Vec<(Predicate, Keep)>,
+    /// The leading columns of `selection`; the rest serve the predicates only.
+    kept: Vec<usize>,
+}
+
+impl ReadSpec {
+    pub fn new(query: &Query, purpose: Purpose) -> Result<Self> {
+        Self::with_last(query, purpose, None)
+    }
+
+    /// With each row's position as a last column.
+    pub fn with_positions(query: &Query, purpose: Purpose) -> Result<Self> {
+        Self::with_last(query, purpose, Some(position_field()))
+    }
+
+    fn with_last(query: &Query, purpose: Purpose, last: Option<NestedFieldRef>) -> Result<Self> {
+        let (mut fields, test) = match purpose {
+            Purpose::Streamed(side) => (query.streamed_columns(), query.one_side_test(side)),
+            Purpose::Compared => (query.compared_columns(), query.both_sides_test()),
+        };
+        fields.extend(last);
+        let kept = (0..fields.len()).collect();
+        let watched = query.filters.watch.iter().flat_map(column_names).collect_vec();
+        let is_missing =
+            |column: &&NestedFieldRef| watched.contains(&&*column.name) && !fields.contains(column);
+        fields.extend(query.table_columns.iter().filter(is_missing).cloned().collect_vec());
+
+        let watch = query.filters.watch.iter().map(|expr| (expr, Keep::IfTrue));
+        let early = query
+            .before_comparing()
+            .filter(|c| purpose == Purpose::Compared && cannot_fail(&c.expr, &query.table_columns))
+            .map(|c| (&c.expr, c.rule.on(Side::Delete)));
+        let schema = arrow_schema(&fields);
+        let predicates = watch
+            .chain(early)
+            .map(|(expr, keep)| Ok((Predicate::compile(expr, &schema, &query.props)?, keep)));
+        let predicates = predicates.collect::<Result<_>>()?;
+        Ok(Self { selection: Arc::new(Selection::new(fields).with_test(test)), predicates, kept })
+    }
+
+    /// Reads the strings that no predicate needs as views, for rows that will mostly be dropped.
+    pub fn with_views(self) -> Self {
+        let is_free =
+            |name: &str| self.predicates.iter().all(|(predicate, _)| !predicate.reads(name));
+        let selection = Arc::unwrap_or_clone(self.selection).with_views(is_free);
+        Self { selection: Arc::new(selection), ..self }
+    }
+
+    pub fn apply(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
+        for (predicate, keep) in &self.predicates {
+            batch = predicate.filter(&batch, *keep)?;
+        }
+        Ok(if self.kept.len() < batch.num_columns() { batch.project(&self.kept)? } else { batch })
+    }
+}

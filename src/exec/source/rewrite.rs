@@ -1,0 +1,187 @@
+//! Reads the old and new files of a group side by side, so that most unchanged rows cancel as
+//! they are decoded and never need to be held.
+//!
+//! Each large new file is read next to the old files that its rows seem to come from.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::common::ScalarValue;
+use futures::{FutureExt, TryStreamExt};
+use itertools::Itertools;
+use parking_lot::Mutex;
+
+use super::rows::{FileRows, RowSource};
+use super::unmatched::{Candidates, InputId, Unmatched};
+use crate::exec::compare::Aligner;
+use crate::exec::runtime::SpillBuffer;
+use crate::exec::schedule::StepWork;
+use crate::format::Batches;
+use crate::model::{ColumnBounds, Result, Side, Sides, Value};
+
+/// A lone file is cut into ranges for several cores, of at least this many rows.
+const LEAST_RANGE_ROWS: u64 = 1 << 18;
+
+/// Rows of a file, with its bounds of its group's guide column.
+pub(super) struct BoundedRows {
+    pub rows: FileRows,
+    pub bounds: ColumnBounds,
+}
+
+/// Those rows of `files` and `carried` that may be changes: all but some that are equal on both sides.
+pub(super) async fn read_side_by_side(
+    source: &Arc<RowSource>,
+    work: &StepWork,
+    guide: Option<usize>,
+    mut files: Sides<Vec<BoundedRows>>,
+    carried: Option<SpillBuffer>,
+) -> Result<Candidates> {
+    let expected = files.deletes.iter().chain(&files.inserts).map(|file| file.rows.expected());
+    let expected = expected.fold(0, u64::saturating_add);
+    let unmatched = Arc::new(Unmatched::new(source, carried, expected, work.is_compaction));
+
+    let is_large = |file: &BoundedRows| file.rows.expected() >= source.resources.batch_size as u64;
+    let large = Sides::from_fn(|side| {
+        files[side].sort_by_key(|file| Reverse(file.rows.expected()));
+        let count = files[side].partition_point(is_large);
+        files[side].drain(..count).collect_vec()
+    });
+    let read_whole = |side: Side, file: BoundedRows| {
+        let (source, unmatched) = (source.clone(), unmatched.clone());
+        let bytes = file.rows.bytes();
+        let piece = async move {
+            Input::open(&source, &unmatched, side, file.rows).give_up(&unmatched).await
+        };
+        (bytes, piece.boxed())
+    };
+    let (mut lanes, mut origins) = (Vec::new(), Vec::new());
+    for family in families(source.resources.cores(), large) {
+        let old = Arc::new(Origins { guide, unclaimed: Mutex::new(family.deletes) });
+        lanes.extend(family.inserts.into_iter().map(|new| {
+            (
+                new.rows.bytes(),
+                read_lane(source.clone(), new, old.clone(), unmatched.clone()).boxed(),
+            )
+        }));
+        origins.push(old);
+    }
+    let small =
+        files.into_iter().flat_map(|(side, files)| files.into_iter().map(move |file| (side, file)));
+    let pieces = lanes.into_iter().chain(small.map(|(side, file)| read_whole(side, file)));
+    source.resources.run_all(pieces.collect()).await?;
+
+    let unclaimed =
+        origins.iter().flat_map(|origins| std::mem::take(&mut *origins.unclaimed.lock()));
+    source
+        .resources
+        .run_all(unclaimed.map(|file| read_whole(Side::Delete, file)).collect())
+        .await?;
+    unmatched.settle().await
+}
+
+/// Splits `files` into sets whose new rows are sought among their old ones. Only a lone rewritten
+/// file is split, by its rows, so that it gets every core.
+fn families(cores: usize, files: Sides<Vec<BoundedRows>>) -> Vec<Sides<Vec<BoundedRows>>> {
+    let ([old], [_]) = (&files.deletes[..], &files.inserts[..]) else { return vec![files] };
+    let rows = old.rows.file.record_count.min(u32::MAX.into());
+    // A lane keeps two cores busy.
+    let count = (cores as u64 / 2).min(rows / LEAST_RANGE_ROWS).max(1);
+    let row = |lane| if lane == count { u32::MAX } else { (rows * lane / count) as u32 };
+    let part = |side: Side, lane| BoundedRows {
+        rows: files[side][0].rows.within(row(lane)..row(lane + 1)),
+        bounds: ColumnBounds::UNKNOWN,
+    };
+    (0..count).map(|lane| Sides::from_fn(|side| vec![part(side, lane)])).collect()
+}
+
+/// The old files that no new file is being compared with yet.
+struct Origins {
+    guide: Option<usize>,
+    unclaimed: Mutex<Vec<BoundedRows>>,
+}
+
+impl Origins {
+    /// Takes the old file that `rows`, of a file with the bounds `new`, most likely came from.
+    fn claim(&self, new: &ColumnBounds, rows: &RecordBatch) -> Option<FileRows> {
+        let value = |row| {
+            let column = rows.column(self.guide?);
+            Value::from_scalar(&ScalarValue::try_from_array(column, row).ok()?)
+        };
+        let mut unclaimed = self.unclaimed.lock();
+        let at = [0, rows.num_rows() - 1].into_iter().find_map(|row| {
+            let value = value(row);
+            let bounds = unclaimed.iter().map(|old| &old.bounds).enumerate();
+            let holding = bounds.filter(|(_, old)| old.orderings(value.as_ref()).equal);
+            // Where bounds overlap, as of random ids, a copy still shares its bounds with its origin.
+            holding.min_by_key(|(_, old)| (old.lower != new.lower, old.upper != new.upper))
+        });
+        let at = at?.0;
+        Some(unclaimed.remove(at).rows)
+    }
+}
+
+/// A file that is being read.
+struct Input {
+    id: InputId,
+    batches: Batches,
+}
+
+impl Input {
+    fn open(source: &RowSource, unmatched: &Unmatched, side: Side, rows: FileRows) -> Self {
+        Self {
+            id: unmatched.register(side, &rows.file),
+            batches: source.read(rows, &source.aligned),
+        }
+    }
+
+    /// Leaves all of its remaining rows unmatched.
+    async fn give_up(mut self, unmatched: &Unmatched) -> Result<()> {
+        while let Some(batch) = self.batches.try_next().await? {
+            unmatched.push(self.id, vec![batch]).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn read_lane(
+    source: Arc<RowSource>,
+    new: BoundedRows,
+    origins: Arc<Origins>,
+    unmatched: Arc<Unmatched>,
+) -> Result<()> {
+    let (resources, metrics) = (&source.resources, &source.resources.metrics);
+    let mut aligner = Aligner::new(source.layout.column_count());
+    let feed = |aligner: &mut Aligner, side, batch| {
+        let _timer = metrics.compare_time.timer();
+        aligner.feed(side, batch)
+    };
+    let (bounds, mut new) = (new.bounds, Input::open(&source, &unmatched, Side::Insert, new.rows));
+    let mut old: Option<Input> = None;
+    while let Some(batch) = new.batches.try_next().await? {
+        feed(&mut aligner, Side::Insert, batch)?;
+        loop {
+            if let Some(old) = &old {
+                unmatched.push(old.id, aligner.take_unmatched(Side::Delete)).await?;
+            }
+            let Some(waiting) = aligner.waiting(Side::Insert) else { break };
+            if let Some(input) = &mut old {
+                match input.batches.try_next().await? {
+                    Some(batch) => feed(&mut aligner, Side::Delete, batch)?,
+                    None => old = None,
+                }
+            } else if let Some(rows) = origins.claim(&bounds, waiting) {
+                let input = Input::open(&source, &unmatched, Side::Delete, rows);
+                old = Some(Input { id: input.id, batches: resources.ahead(input.batches) });
+            } else {
+                aligner.give_up(Side::Insert);
+            }
+        }
+        unmatched.push(new.id, aligner.take_unmatched(Side::Insert)).await?;
+    }
+    metrics.rows_cancelled.add(aligner.cancelled);
+    let Some(old) = old else { return Ok(()) };
+    aligner.give_up(Side::Delete);
+    unmatched.push(old.id, aligner.take_unmatched(Side::Delete)).await?;
+    old.give_up(&unmatched).await
+}
