@@ -26,7 +26,13 @@
 //! - [`ChangeFeed`] streams it in apply order, with a [`Cursor`] after each step.
 //! - [`DeltaPlan`] says what a feed will read.
 
+// The command names the library as any other program does.
+#[cfg(feature = "command")]
+extern crate self as datafusion_iceberg_changes;
+
 mod catalog;
+#[cfg(feature = "command")]
+mod cli;
 mod exec;
 mod feed;
 mod format;
@@ -42,6 +48,8 @@ mod storage;
 mod table;
 
 pub use catalog::*;
+#[cfg(feature = "command")]
+pub use cli::run_command;
 pub use feed::*;
 pub use model::*;
 pub use output::*;

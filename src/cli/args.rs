@@ -9,7 +9,7 @@ use datafusion_iceberg_changes::{
     AcceptSchema, ChangesOptions, Compactions, Deletes, Dialect, OutputFormat, Shape, Steps,
 };
 
-use crate::failure::{Failure, Result};
+use crate::cli::failure::{Failure, Result};
 
 #[derive(Args)]
 pub struct SqlArgs {

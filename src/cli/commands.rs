@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::args::{LogArgs, ReadArgs, SqlArgs};
+use crate::cli::args::{LogArgs, ReadArgs, SqlArgs};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,7 +50,7 @@ pub enum Command {
         args: SqlArgs,
         #[cfg(feature = "ballista")]
         #[command(flatten)]
-        cluster: crate::cluster::ClusterArgs,
+        cluster: crate::cli::cluster::ClusterArgs,
     },
     /// Write a table's changes in apply order, once or as they are committed
     #[command(after_help = READ_EXAMPLES)]
@@ -60,8 +60,8 @@ pub enum Command {
     Log(LogArgs),
     /// Start the scheduler of a Ballista cluster, for `sql --ballista`
     #[cfg(feature = "ballista")]
-    Scheduler(crate::cluster::SchedulerArgs),
+    Scheduler(crate::cli::cluster::SchedulerArgs),
     /// Join a Ballista cluster, and run its tasks
     #[cfg(feature = "ballista")]
-    Executor(crate::cluster::ExecutorArgs),
+    Executor(crate::cli::cluster::ExecutorArgs),
 }

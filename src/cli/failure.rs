@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
@@ -27,16 +26,17 @@ impl Failure {
         Failure::Error(format!("internal error ({text}); please report it"))
     }
 
-    pub fn report(self) -> ExitCode {
+    /// Prints the message, and returns the exit code.
+    pub fn report(self) -> u8 {
         let (code, message) = match self {
-            Failure::ClosedPipe => return ExitCode::FAILURE,
+            Failure::ClosedPipe => return 1,
             Failure::Error(message) => (1, message),
             Failure::WrongFlags(message) => (2, message),
             Failure::NeedsFullReload(message) => (3, message),
             Failure::SchemaChanged(message) => (4, message),
         };
         writeln!(io::stderr(), "error: {}", escape_controls(&message, &['\n'])).ok();
-        ExitCode::from(code)
+        code
     }
 }
 

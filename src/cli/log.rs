@@ -5,9 +5,9 @@ use arrow::compute::take_record_batch;
 use datafusion::prelude::SessionConfig;
 use datafusion_iceberg_changes::{BatchWriter, list_snapshots};
 
-use crate::args::LogArgs;
-use crate::failure::Result;
-use crate::{session, stdout};
+use crate::cli::args::LogArgs;
+use crate::cli::failure::Result;
+use crate::cli::{session, stdout};
 
 pub async fn run(args: LogArgs) -> Result<()> {
     let style = stdout::style();

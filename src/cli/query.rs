@@ -10,10 +10,10 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_iceberg_changes::{BatchWriter, schema_with_field_ids, unbuffered_stdout};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::args::SqlArgs;
-use crate::failure::{Failure, Result};
-use crate::progress::Progress;
-use crate::{session, signals, stdout};
+use crate::cli::args::SqlArgs;
+use crate::cli::failure::{Failure, Result};
+use crate::cli::progress::Progress;
+use crate::cli::{session, signals, stdout};
 
 pub async fn run(args: SqlArgs) -> Result<()> {
     run_in(&session::context(&args.session, SessionConfig::new())?, &args).await

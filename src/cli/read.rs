@@ -10,10 +10,10 @@ use datafusion_iceberg_changes::{
     SchemaChange, Sink, StdoutSink,
 };
 
-use crate::args::ReadArgs;
-use crate::failure::{Failure, Result};
-use crate::progress::{Progress, WithProgress};
-use crate::{session, signals, stdout};
+use crate::cli::args::ReadArgs;
+use crate::cli::failure::{Failure, Result};
+use crate::cli::progress::{Progress, WithProgress};
+use crate::cli::{session, signals, stdout};
 
 /// A reader needs only the newest commits again, so larger caches would just fill with old ones.
 const CACHES: CacheBudgets = CacheBudgets {

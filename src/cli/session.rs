@@ -9,8 +9,8 @@ use datafusion_iceberg_changes::{TableResolver, TableSource, register};
 use itertools::Itertools;
 use sysinfo::{MemoryRefreshKind, System};
 
-use crate::args::SessionArgs;
-use crate::failure::{Failure, Result};
+use crate::cli::args::SessionArgs;
+use crate::cli::failure::{Failure, Result};
 
 /// The stores and memory pool that the flags ask for.
 pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use datafusion_iceberg_changes::{OutputFormat, OutputStyle};
 
-use crate::failure::{Failure, Result};
+use crate::cli::failure::{Failure, Result};
 
 /// Follows the `NO_COLOR` and `CLICOLOR_FORCE` conventions.
 pub fn style() -> OutputStyle {

@@ -70,13 +70,13 @@ fn imports_have_no_cycle() {
     let mut cycles = Vec::new();
     for folder in folders.unique() {
         let parts = folder.strip_prefix(&src).unwrap().iter().map(|part| part.to_str().unwrap());
-        // These folders are crates of their own.
-        let parts = parts.skip_while(|part| ["cli", "python"].contains(part));
+        // This folder is a crate of its own.
+        let parts = parts.skip_while(|part| *part == "python");
         let mut imports =
             imports_in(&folder, &(["crate"].into_iter().chain(parts).join("::") + "::"));
         if folder == src {
             assert!(imports["exec"].contains("plan") && !imports["feed"].contains("sql"));
-            imports.retain(|module, _| !["cli", "python", "lib"].contains(&module.as_str()));
+            imports.retain(|module, _| !["python", "lib", "main"].contains(&module.as_str()));
         }
         cycles.extend(Some((folder, tangled(imports))).filter(|(_, left)| !left.is_empty()));
     }

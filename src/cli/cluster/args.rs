@@ -8,8 +8,8 @@ use std::str::FromStr;
 use clap::{Args, value_parser};
 use url::Url;
 
-use crate::args::SessionArgs;
-use crate::failure::{Failure, Result};
+use crate::cli::args::SessionArgs;
+use crate::cli::failure::{Failure, Result};
 
 const SCHEDULER_PORT: u16 = 50050;
 

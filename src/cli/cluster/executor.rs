@@ -14,8 +14,8 @@ use super::announce::announce;
 use super::args::{Address, ExecutorArgs, warn_if_exposed};
 use super::client::{Client, endpoint};
 use super::settings::{MAX_MESSAGE_BYTES, logical_codec, physical_codec, server_config};
-use crate::failure::{Failure, Result};
-use crate::session;
+use crate::cli::failure::{Failure, Result};
+use crate::cli::session;
 
 /// A scheduler that was started at the same moment gets this long to listen.
 const SCHEDULER_START: Duration = Duration::from_secs(5);
@@ -67,7 +67,7 @@ pub async fn run(args: ExecutorArgs) -> Result<()> {
     };
     warn_if_exposed(data);
     announce(format_args!("executor starting on {data}, in {}", work_dir.path().display()));
-    let signal = crate::signals::received()?;
+    let signal = crate::cli::signals::received()?;
     start_executor_process(Arc::new(config)).await.map_err(|error| {
         Failure::Error(format!(
             "cannot join the scheduler at {}; it must be able to reach --bind ({}): {error}",

@@ -16,8 +16,8 @@ use super::announce::announce;
 use super::args::{Address, SchedulerArgs, warn_if_exposed};
 use super::settings::{MAX_MESSAGE_BYTES, logical_codec, physical_codec, server_config};
 use super::watchdog::Watchdog;
-use crate::failure::{Failure, Result};
-use crate::session;
+use crate::cli::failure::{Failure, Result};
+use crate::cli::session;
 
 /// How long executors keep a result that its client did not release. Fetching it may take hours.
 const RESULT_SECONDS: u64 = 24 * 60 * 60;

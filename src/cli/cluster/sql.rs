@@ -10,9 +10,9 @@ use datafusion_iceberg_changes::{Distributed, register};
 use super::args::Address;
 use super::client::Client;
 use super::offload::Offload;
-use crate::args::SqlArgs;
-use crate::failure::Result;
-use crate::{query, session};
+use crate::cli::args::SqlArgs;
+use crate::cli::failure::Result;
+use crate::cli::{query, session};
 
 /// Runs the `sql` command, with its feeds on the cluster at `scheduler`.
 pub async fn run(scheduler: &Address, partitions: u16, args: &SqlArgs) -> Result<()> {

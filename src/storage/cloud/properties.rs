@@ -1,7 +1,7 @@
 //! Configuration that knows which of its values are secret.
 
 // Which of these methods have a caller depends on the cargo features.
-#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+#![cfg_attr(not(feature = "command"), allow(dead_code))]
 
 use std::collections::BTreeMap;
 use std::fmt;

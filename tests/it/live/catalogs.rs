@@ -375,8 +375,9 @@ fn vended_settings_replace_the_users_as_a_set() {
 
 #[test]
 fn the_command_has_a_memory_limit_by_default() {
-    let log =
-        Home::new().with_variable("RUST_LOG", "iceberg_changes=debug").run(&["sql", "SELECT 1"]);
+    let log = Home::new()
+        .with_variable("RUST_LOG", "datafusion_iceberg_changes=debug")
+        .run(&["sql", "SELECT 1"]);
     let limit = log.stderr.split_once("memory_limit=").unwrap().1.split_whitespace().next();
     assert!(limit.unwrap().parse::<u64>().unwrap() > 16 << 20);
 }

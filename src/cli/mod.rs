@@ -13,9 +13,9 @@ mod session;
 mod signals;
 mod stdout;
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
@@ -26,18 +26,18 @@ use tracing_subscriber::prelude::*;
 use commands::{Cli, Command};
 use failure::{Failure, Result};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-fn main() -> ExitCode {
-    let cli = Cli::parse();
+/// Runs the `iceberg-changes` command and returns its exit code. `args` start with its name.
+///
+/// This is a program's whole `main`: it takes over logging, signals and panics, and may exit.
+pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = Cli::parse_from(args);
     log_to_stderr();
     // The library turns a decoder's panic on a corrupt file into an error, which is printed once.
     std::panic::set_hook(Box::new(|panic| {
         tracing::debug!(location = panic.location().map(ToString::to_string), "unwinding");
     }));
     match catch_unwind(AssertUnwindSafe(|| run(cli.command))) {
-        Ok(Ok(())) => ExitCode::SUCCESS,
+        Ok(Ok(())) => 0,
         Ok(Err(failure)) => failure.report(),
         Err(panic) => Failure::from_panic(panic).report(),
     }
@@ -73,11 +73,9 @@ fn run(command: Command) -> Result<()> {
 /// Logs our own warnings, or what `RUST_LOG` asks for.
 fn log_to_stderr() {
     let asked = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
-    let targets = asked.and_then(|targets| targets.parse().ok()).unwrap_or_else(|| {
-        Targets::new()
-            .with_target("datafusion_iceberg_changes", Level::WARN)
-            .with_target("iceberg_changes", Level::WARN)
-    });
+    let targets = asked
+        .and_then(|targets| targets.parse().ok())
+        .unwrap_or_else(|| Targets::new().with_target("datafusion_iceberg_changes", Level::WARN));
     let terminal = std::io::stderr().is_terminal();
     let stderr = move || {
         let mut stderr = std::io::stderr();
