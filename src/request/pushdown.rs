@@ -154,12 +154,13 @@ fn to_test(expr: &Expr, columns: &[NestedFieldRef]) -> PruningPredicate {
                 PruningPredicate::And(ends.map(|(op, end)| compare(&range.expr, op, end)).into()),
             )
         }
-        Expr::InList(list) => not_if(
-            list.negated,
-            PruningPredicate::Or(
-                list.list.iter().map(|item| compare(&list.expr, Operator::Eq, item)).collect(),
-            ),
-        ),
+        Expr::InList(list) => {
+            let one_by_one = || {
+                let equals = |item| compare(&list.expr, Operator::Eq, item);
+                PruningPredicate::Or(list.list.iter().map(equals).collect())
+            };
+            not_if(list.negated, one_of(&list.expr, &list.list, columns).unwrap_or_else(one_by_one))
+        }
         Expr::Like(like) if !like.case_insensitive && like.escape_char.is_none() => {
             let pattern = like.pattern.as_literal().and_then(|pattern| pattern.try_as_str()?);
             let prefix = pattern.and_then(|pattern| pattern.split(['%', '_', '\\']).next());
@@ -213,13 +214,26 @@ fn keeps_values(from: &DataType, to: &DataType) -> bool {
     }
 }
 
+/// `expr IN (items)`, if that is a column and constants other than NULL.
+fn one_of(expr: &Expr, items: &[Expr], columns: &[NestedFieldRef]) -> Option<PruningPredicate> {
+    let (field_id, data_type) = column(expr, columns)?;
+    let values = items.iter().map(|item| value_as(item, &data_type)).collect::<Option<_>>()?;
+    Some(PruningPredicate::one_of(field_id, values))
+}
+
+/// The value of a constant that compares with a column of `data_type` as it is stored.
+fn value_as(expr: &Expr, data_type: &DataType) -> Option<Value> {
+    let literal = expr.as_literal()?;
+    Value::from_scalar(literal).filter(|_| keeps_values(data_type, &literal.data_type()))
+}
+
 fn comparison(
     left: &Expr,
     op: Operator,
     right: &Expr,
     columns: &[NestedFieldRef],
 ) -> Option<PruningPredicate> {
-    let ((field_id, data_type), literal) = (column(left, columns)?, right.as_literal()?);
+    let (field_id, data_type) = column(left, columns)?;
     let [less, equal, greater] = match op {
         Operator::Lt => [true, false, false],
         Operator::LtEq => [true, true, false],
@@ -231,12 +245,10 @@ fn comparison(
         Operator::Gt => [false, false, true],
         _ => return None,
     };
-    let value =
-        Value::from_scalar(literal).filter(|_| keeps_values(&data_type, &literal.data_type()))?;
     let compare = PruningPredicate::Compare {
         field_id,
         accepts: Comparison { less, equal, greater },
-        literal: value,
+        literal: value_as(right, &data_type)?,
     };
     Some(match op {
         Operator::IsNotDistinctFrom => PruningPredicate::Is(Box::new(compare), Some(true)),

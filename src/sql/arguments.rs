@@ -12,6 +12,7 @@ use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
 use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of};
+use crate::request::Bounds;
 
 const OPTIONS: [&str; 10] = [
     "key",
@@ -94,13 +95,14 @@ impl Arguments {
         self.named(name).map_or(Ok(false), |value| boolean(name, &value))
     }
 
-    pub fn bounds(&mut self) -> Result<(Bound, Bound)> {
+    pub fn bounds(&mut self) -> Result<Bounds> {
         let from = bound("from", &self.required("from")?)?;
-        Ok((from, self.next("to").map_or(Ok(Bound::Open), |to| bound("to", &to))?))
+        let to = self.next("to").map_or(Ok(Bound::Open), |to| bound("to", &to))?;
+        Ok(Bounds { from, to, may_rewind: false })
     }
 
     /// The bounds of Spark's clause: each is a unit, a value, and whether it is inclusive.
-    pub fn clause_bounds(&mut self) -> Result<(Bound, Bound)> {
+    pub fn clause_bounds(&mut self) -> Result<Bounds> {
         let mut read = |name: &str, stops_before_if: bool| {
             let (unit, value) = (self.required("unit")?, self.required(name)?);
             let stops_before = boolean(name, &self.required("inclusive")?)? == stops_before_if;
@@ -126,7 +128,7 @@ impl Arguments {
                 bound => Bound::ParentOf(Box::new(bound)),
             })
         };
-        Ok((read("from", true)?, read("to", false)?))
+        Ok(Bounds { from: read("from", true)?, to: read("to", false)?, may_rewind: false })
     }
 
     /// The options of Spark's clause, and ours.

@@ -23,7 +23,7 @@ use super::lookup::{Lookup, shown};
 use super::provider::ChangesTableProvider;
 use super::query_tables::QueryTables;
 use crate::model::{ChangesOptions, Error, Result, Shape};
-use crate::request::{BoundFeed, Bounds};
+use crate::request::BoundFeed;
 
 impl Function {
     async fn provider(
@@ -40,7 +40,7 @@ impl Function {
             let (source, table) = lookup.find(&name).await?;
             return Ok(Arc::new(Listing::snapshots(source, &table)));
         }
-        let ((from, to), options) = match self {
+        let (bounds, options) = match self {
             Self::Clause => (arguments.clause_bounds()?, arguments.clause_options()?),
             Self::Events => (
                 arguments.bounds()?,
@@ -49,7 +49,6 @@ impl Function {
             _ => (arguments.bounds()?, arguments.options(ChangesOptions::new())?),
         };
         let (source, table) = lookup.find(&name).await?;
-        let bounds = Bounds { from, to, may_rewind: false };
         let feed = BoundFeed::bind(&state, source, &table, bounds, options, None).await?;
         let feed = ChangesTableProvider::from(feed);
         Ok(if self == Self::Plan { Arc::new(Listing::steps(feed)) } else { Arc::new(feed) })

@@ -99,8 +99,19 @@ pub struct History {
 
 impl History {
     pub fn random(rng: &mut StdRng, domain: Domain, changes: usize) -> Self {
+        Self::with_statistics(rng, domain, changes, None)
+    }
+
+    /// With a seed for `wrong_statistics`, the manifests lie about their files.
+    pub fn with_statistics(
+        rng: &mut StdRng,
+        domain: Domain,
+        changes: usize,
+        wrong_statistics: Option<u64>,
+    ) -> Self {
         let version = *[1, 2, 2, 2, 3, 3].choose(rng).unwrap();
         let mut table = TestTable::new(version, schema());
+        table.layout.wrong_statistics = wrong_statistics;
         table.metadata_log_length = *[1, 3, LONG_LOG].choose(rng).unwrap();
         let mut history = History {
             places: places(&table),
@@ -140,6 +151,7 @@ impl History {
             merge_files: rng.random(),
             shuffle: rng.random_bool(0.3).then(|| rng.random()),
             most_manifests: *[2, 100, 100].choose(rng).unwrap(),
+            wrong_statistics: self.table.layout.wrong_statistics,
             ..Layout::default()
         };
         match rng.random_range(0..28) {
@@ -154,6 +166,7 @@ impl History {
             21 => self.repartition(rng),
             22 => self.expire(rng),
             23..26 => self.transaction(rng),
+            26 => self.unfaithful_compaction(rng),
             _ if self.columns().contains(&"extra") => self.update(rng),
             _ => self.table.add_column("extra", PrimitiveType::Long),
         }
@@ -178,6 +191,20 @@ impl History {
         self.table.end_transaction();
         self.transaction_base = None;
         self.log.push("end".to_owned());
+    }
+
+    /// A commit that is labelled `replace`, and loses some rows and gains others.
+    fn unfaithful_compaction(&mut self, rng: &mut StdRng) {
+        let (predicate, added) = (self.predicate(rng), self.some_rows(rng, 2));
+        let (sql, batch) = (predicate.sql(), self.batch(&added));
+        self.rows.retain(|row| !predicate.is_true(row));
+        self.rows.extend(added);
+        self.commit(format!("replace that loses rows where {sql}"), |table| {
+            table.commit_as(Some("replace"), |commit| {
+                commit.delete(Mode::CopyOnWrite, &sql);
+                commit.add(&batch);
+            })
+        });
     }
 
     fn append(&mut self, rng: &mut StdRng) {

@@ -31,9 +31,13 @@ struct Trial {
 
 impl Trial {
     fn new(seed: u64) -> Self {
+        Self::with_statistics(seed, None)
+    }
+
+    fn with_statistics(seed: u64, wrong_statistics: Option<u64>) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let domain = Domain { rows: *[8, 8, 40].choose(&mut rng).unwrap() };
-        let history = History::random(&mut rng, domain, 9);
+        let history = History::with_statistics(&mut rng, domain, 9, wrong_statistics);
         let config = SessionConfig::new()
             .with_batch_size(*[1, 3, 16, 8192].choose(&mut rng).unwrap())
             .with_target_partitions(*[1, 2, 5].choose(&mut rng).unwrap());
@@ -97,6 +101,22 @@ async fn any_query_gives_the_difference_of_states() {
         for _ in 0..12 {
             let query = trial.any_query();
             trial.check(&query).await;
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn wrong_statistics_change_no_row_without_a_filter() {
+    for seed in seeds(600..610) {
+        let mut trial = Trial::with_statistics(seed, Some(seed));
+        for _ in 0..5 {
+            let mut query = trial.watching().shaped(&mut trial.rng, &trial.history);
+            (query.filter, query.options.filter) = (None, None);
+            let rows = trial.check(&query).await.row_count();
+            if query.expected(&trial.history).is_some() {
+                let count = format!("SELECT count(*) FROM ({})", query.sql(&trial.history));
+                assert_eq!(trial.run(&count).await.rows(), [rows.to_string()], "{count}");
+            }
         }
     }
 }
