@@ -41,11 +41,9 @@ pub(super) enum Conversion {
         key: Box<Conversion>,
         value: Box<Conversion>,
     },
-    /// A variant whose two parts are the stored fields at these indexes.
-    Variant {
-        metadata: usize,
-        value: usize,
-    },
+    Variant,
+    /// The type `unknown`, whatever the file stores.
+    Null,
 }
 
 /// Whether values decoded as `from` mean the same as `to`.
@@ -161,7 +159,7 @@ impl Source {
 /// looking at the struct, so a default would show through.
 fn null_under(field: ArrayRef, parent: Option<&NullBuffer>) -> Result<ArrayRef, ArrowError> {
     let Some(parent) = parent.filter(|parent| parent.null_count() > 0) else { return Ok(field) };
-    if field.nulls().is_some_and(|nulls| nulls.contains(parent)) {
+    if field.data_type().is_null() || field.nulls().is_some_and(|nulls| nulls.contains(parent)) {
         return Ok(field);
     }
     let Some(record) = field.as_struct_opt() else {
@@ -212,14 +210,8 @@ impl Conversion {
                     false,
                 )?)
             }
-            (Conversion::Variant { metadata, value }, _) => {
-                let part = |at: &usize| promote(array.as_struct().column(*at), &DataType::Binary);
-                Arc::new(canonical_variants(
-                    part(metadata)?.as_binary(),
-                    part(value)?.as_binary(),
-                    nulls,
-                )?)
-            }
+            (Conversion::Variant, _) => Arc::new(canonical_variants(array.as_struct())?),
+            (Conversion::Null, _) => new_null_array(to, array.len()),
             _ => with_one_nan(promote(array, to)?),
         })
     }

@@ -13,7 +13,7 @@ use itertools::Itertools;
 use super::constants::{default_value, single};
 use super::convert::{Conversion, Source, is_readable};
 use super::stored::StoredField;
-use crate::model::{Value, arrow_type};
+use crate::model::{Value, arrow_type, is_unknown};
 use crate::table::{Content, ContentFile, Layouts};
 
 /// Matches one file's fields, and gathers the leaf columns to decode.
@@ -72,8 +72,7 @@ impl<'a> Matcher<'a> {
                 let sources = self.sources(record.fields(), children)?;
                 if self.leaves.len() == before {
                     // Only a stored field tells which structs are NULL.
-                    self.leaves
-                        .extend(children.iter().take(1).flat_map(|child| child.leaves.clone()));
+                    self.leaves.extend(children.first().unwrap_or(stored).leaves.clone());
                 }
                 Conversion::Struct(sources)
             }
@@ -84,17 +83,13 @@ impl<'a> Matcher<'a> {
                 key: self.conversion(&map.key_field, key)?.into(),
                 value: self.conversion(&map.value_field, value)?.into(),
             },
-            (Type::Variant(_), DataType::Struct(parts), _) => {
-                let (Some((metadata, _)), Some((value, _)), 2) =
-                    (parts.find("metadata"), parts.find("value"), parts.len())
-                else {
-                    return Err(ArrowError::SchemaError(format!(
-                        "the variant `{}` is shredded",
-                        wanted.name
-                    )));
-                };
+            (Type::Variant(_), DataType::Struct(parts), _) if parts.find("metadata").is_some() => {
                 self.leaves.extend(stored.leaves.clone());
-                Conversion::Variant { metadata, value }
+                Conversion::Variant
+            }
+            (kind, ..) if is_unknown(kind) => {
+                self.leaves.extend(stored.leaves.clone());
+                Conversion::Null
             }
             (kind @ Type::Primitive(_), from, []) if is_readable(from, &arrow_type(kind)) => {
                 self.leaves.extend(stored.leaves.clone());

@@ -23,3 +23,4 @@ pub(crate) use reserved::{position_field, row_id_field};
 pub(crate) use row_set::RowSet;
 pub(crate) use scan::Batches;
 pub(crate) use selection::Selection;
+pub(crate) use variant::canonical_variants;

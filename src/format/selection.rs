@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use iceberg::spec::NestedFieldRef;
 
-use crate::model::{PruningPredicate, arrow_schema};
+use crate::model::{PruningPredicate, arrow_schema, ordered_type};
 
 /// The columns to read, and a test whose failing rows may be left out.
 #[derive(Clone, Debug)]
@@ -46,7 +46,7 @@ impl Selection {
         let tested = self
             .fields
             .iter()
-            .filter(|field| ids.contains(&field.id) && field.field_type.is_primitive());
+            .filter(|field| ids.contains(&field.id) && ordered_type(field).is_some());
         self.tested = tested.cloned().collect();
         Self { test, ..self }
     }

@@ -4,7 +4,9 @@ use std::fmt;
 
 use iceberg::spec::{Literal, NestedFieldRef, PrimitiveLiteral, Type};
 use serde::ser::{Serialize, SerializeMap, Serializer};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
+
+use super::stand_ins::{declared_type, is_unknown};
 
 /// A change to one field of a feed's output, at any depth.
 ///
@@ -113,7 +115,11 @@ impl fmt::Display for SchemaChange {
                 write!(f, "`{}` was renamed to `{name}`", old_path.join("."))
             }
             (SchemaChangeKind::Widened { old_type }, _) => {
-                write!(f, "`{name}` was widened from {old_type} to {}", self.field.field_type)
+                let old =
+                    if is_unknown(old_type) { "unknown".into() } else { old_type.to_string() };
+                let new = declared_type(&self.field);
+                let new = new.unwrap_or_else(|| self.field.field_type.to_string());
+                write!(f, "`{name}` was widened from {old} to {new}")
             }
             (SchemaChangeKind::DefaultChanged, default) => {
                 write!(f, "`{name}` has the new default {}", default.unwrap_or_default())
@@ -135,13 +141,16 @@ impl Serialize for SchemaChange {
         object.serialize_entry("field_id", &self.field_id())?;
         object.serialize_entry("change", change)?;
         object.serialize_entry("name", &self.name())?;
-        object.serialize_entry("type", &self.field.field_type)?;
+        let declared = declared_type(&self.field).map(Json::from);
+        object
+            .serialize_entry("type", &declared.unwrap_or_else(|| json!(self.field.field_type)))?;
         match &self.kind {
             SchemaChangeKind::Renamed { old_path } => {
                 object.serialize_entry("old_name", &old_path.join("."))?;
             }
             SchemaChangeKind::Widened { old_type } => {
-                object.serialize_entry("old_type", old_type)?;
+                let old = if is_unknown(old_type) { json!("unknown") } else { json!(old_type) };
+                object.serialize_entry("old_type", &old)?;
             }
             SchemaChangeKind::Added | SchemaChangeKind::DefaultChanged => {
                 if let Some(default) = self.default_json() {

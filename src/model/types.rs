@@ -9,6 +9,8 @@ use iceberg::arrow::{DEFAULT_MAP_FIELD_NAME, UTC_TIME_ZONE};
 use iceberg::spec::{NestedField, NestedFieldRef, PrimitiveType, Type};
 
 use super::Result;
+use super::stand_ins::{SpatialNotes, is_unknown};
+use super::variant::variant_fields;
 
 /// A batch that keeps its length even if it has no columns.
 pub(crate) fn batch_of(
@@ -25,38 +27,47 @@ pub(crate) fn arrow_schema(fields: &[NestedFieldRef]) -> SchemaRef {
 }
 
 pub(crate) fn arrow_field(field: &NestedField) -> Field {
-    let extension = match *field.field_type {
-        Type::Primitive(PrimitiveType::Uuid) => Some("arrow.uuid"),
-        Type::Variant(_) => Some("arrow.parquet.variant"),
-        _ => None,
-    };
-    let metadata = extension.map(|name| ("ARROW:extension:name".to_owned(), name.to_owned()));
-    Field::new(&field.name, arrow_type(&field.field_type), true)
-        .with_metadata(HashMap::from_iter(metadata))
+    noted_field(field, &SpatialNotes::of(field))
 }
 
+/// The parts of a list or map get spatial extension types only through [`arrow_field`].
 pub(crate) fn arrow_type(kind: &Type) -> DataType {
+    noted_type(kind, &SpatialNotes::default())
+}
+
+fn noted_field(field: &NestedField, notes: &SpatialNotes) -> Field {
+    let name = |name: &str| ("ARROW:extension:name".to_owned(), name.to_owned());
+    let extension = match (&*field.field_type, notes.0.get(&field.id)) {
+        (Type::Primitive(PrimitiveType::Uuid), _) => vec![name("arrow.uuid")],
+        (Type::Variant(_), _) => vec![name("arrow.parquet.variant")],
+        (Type::Primitive(PrimitiveType::Binary), Some(spatial)) => {
+            let metadata = ("ARROW:extension:metadata".to_owned(), spatial.geoarrow.to_string());
+            vec![name("geoarrow.wkb"), metadata]
+        }
+        _ => vec![],
+    };
+    Field::new(&field.name, noted_type(&field.field_type, notes), true)
+        .with_metadata(HashMap::from_iter(extension))
+}
+
+fn noted_type(kind: &Type, notes: &SpatialNotes) -> DataType {
     match kind {
+        _ if is_unknown(kind) => DataType::Null,
         Type::Primitive(primitive) => primitive_type(primitive),
         Type::Struct(record) => {
             DataType::Struct(record.fields().iter().map(|field| arrow_field(field)).collect())
         }
-        Type::List(list) => DataType::List(Arc::new(arrow_field(&list.element_field))),
+        Type::List(list) => DataType::List(Arc::new(noted_field(&list.element_field, notes))),
         Type::Map(map) => {
-            let entry =
-                [arrow_field(&map.key_field).with_nullable(false), arrow_field(&map.value_field)];
-            DataType::Map(
-                Arc::new(Field::new_struct(DEFAULT_MAP_FIELD_NAME, entry.to_vec(), false)),
-                false,
-            )
+            map_type(noted_field(&map.key_field, notes), noted_field(&map.value_field, notes))
         }
         Type::Variant(_) => DataType::Struct(variant_fields()),
     }
 }
 
-/// The two parts of a variant that is not shredded.
-pub(crate) fn variant_fields() -> Fields {
-    ["metadata", "value"].map(|name| Field::new(name, DataType::Binary, true)).into_iter().collect()
+fn map_type(key: Field, value: Field) -> DataType {
+    let entry = vec![key.with_nullable(false), value];
+    DataType::Map(Arc::new(Field::new_struct(DEFAULT_MAP_FIELD_NAME, entry, false)), false)
 }
 
 fn primitive_type(kind: &PrimitiveType) -> DataType {
@@ -89,6 +100,7 @@ pub(crate) fn promotes(old: &Type, new: &Type) -> bool {
     use PrimitiveType as T;
     let child = |old: &NestedField, new: &NestedField| promotes(&old.field_type, &new.field_type);
     match (old, new) {
+        _ if is_unknown(old) => true,
         (Type::Primitive(old), Type::Primitive(new)) => match (old, new) {
             (T::Int, T::Long) | (T::Float, T::Double) => true,
             (T::Date, T::Timestamp | T::TimestampNs) => true,

@@ -10,7 +10,7 @@ use arrow::json::writer::NullableEncoder;
 use super::json::{self, boxed};
 use super::lines::RowTemplate;
 use super::scalars::{all_text, any_byte};
-use crate::model::{Result, escape_controls};
+use crate::model::{Result, escape_controls, is_variant};
 
 pub(super) fn header(schema: &Schema, on_terminal: bool) -> Vec<u8> {
     let mut line = Vec::new();
@@ -61,7 +61,8 @@ pub(super) fn cell_encoder<'a>(
         return Ok(NullableEncoder::new(encoder, nulls));
     }
     let mut as_json = json::encoder(field, column)?;
-    if column.data_type().is_integer() {
+    // A variant's string keeps its quotes, or `"1"` would read as 1.
+    if column.data_type().is_integer() || is_variant(column.data_type()) {
         return Ok(as_json);
     }
     let encoder = boxed(move |row, out| {

@@ -7,7 +7,7 @@ use datafusion::common::ScalarValue;
 use iceberg::spec::{NestedFieldRef, PrimitiveType, Transform, Type};
 use iceberg::transform::create_transform_function;
 
-use crate::model::{ColumnBounds, Evidence, Orderings, Value, arrow_type};
+use crate::model::{ColumnBounds, Evidence, Orderings, Value, arrow_type, ordered_type};
 use crate::table::PartitionField;
 use crate::table::{ContentFile, Layouts, ManifestFile, Partition};
 
@@ -79,9 +79,8 @@ impl Evidence for OfManifest<'_> {
 
 impl<'a> ManifestEvidence<'a> {
     pub fn new(layouts: &'a Layouts, columns: &[NestedFieldRef]) -> Self {
-        let kinds = columns
-            .iter()
-            .filter_map(|field| Some((field.id, field.field_type.as_primitive_type()?.clone())));
+        let kinds =
+            columns.iter().filter_map(|field| Some((field.id, ordered_type(field)?.clone())));
         Self { layouts, kinds: kinds.collect() }
     }
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::{Error, Result};
+use crate::sql::variant_functions;
 
 /// No protobuf message starts with a zero byte, so an inner codec's are not taken for ours.
 const MARK: &[u8] = b"\0iceberg-changes ";
@@ -60,9 +61,23 @@ pub(super) fn encode_expr(expr: &Expr) -> Result<Bytes> {
     })
 }
 
-/// Functions are looked up by name in `context`.
+/// Functions are looked up by name in `context`, and among this crate's own.
 pub(super) fn decode_expr(bytes: &[u8], context: &TaskContext) -> Result<Expr> {
-    Ok(Expr::from_bytes_with_ctx(bytes, context)?)
+    let mut scalars = context.scalar_functions().clone();
+    for function in variant_functions() {
+        scalars.entry(function.name().to_owned()).or_insert(function);
+    }
+    let context = TaskContext::new(
+        context.task_id(),
+        context.session_id(),
+        context.session_config().clone(),
+        scalars,
+        context.higher_order_functions().clone(),
+        context.aggregate_functions().clone(),
+        context.window_functions().clone(),
+        context.runtime_env(),
+    );
+    Ok(Expr::from_bytes_with_ctx(bytes, &context)?)
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use datafusion_proto::logical_plan::{DefaultLogicalExtensionCodec, LogicalExtens
 
 use super::envelope::{open, seal};
 use super::request::Request;
+use crate::sql::variant_functions;
 
 /// Encodes feeds and [registered](crate::register_table) tables, and leaves everything else to an
 /// inner codec.
@@ -103,7 +104,8 @@ impl LogicalExtensionCodec for ChangesLogicalCodec {
     }
 
     fn try_decode_udf(&self, name: &str, buf: &[u8]) -> Result<Arc<ScalarUDF>> {
-        self.inner.try_decode_udf(name, buf)
+        let own = variant_functions().find(|function| buf.is_empty() && function.name() == name);
+        own.map_or_else(|| self.inner.try_decode_udf(name, buf), Ok)
     }
 
     fn try_encode_higher_order_function(

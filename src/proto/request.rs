@@ -16,7 +16,9 @@ use super::envelope::{decode_expr, encode_expr};
 use crate::catalog::TableSource;
 use crate::model::{ChangesOptions, Error, Result};
 use crate::request::{BoundFeed, Bounds, Rule};
-use crate::sql::{ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, wait_for};
+use crate::sql::{
+    ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, variant_functions, wait_for,
+};
 use crate::storage::{Backend, Files, Relocation};
 use crate::table::LoadedTable;
 
@@ -93,11 +95,12 @@ impl Request {
     }
 
     pub fn into_provider(self, context: &TaskContext) -> Result<Arc<dyn TableProvider>> {
+        let scalars = variant_functions().chain(context.scalar_functions().values().cloned());
         let session = SessionStateBuilder::new()
             .with_default_features()
             .with_config(context.session_config().clone())
             .with_runtime_env(context.runtime_env())
-            .with_scalar_functions(context.scalar_functions().values().cloned().collect())
+            .with_scalar_functions(scalars.collect())
             .build();
         let table = self.table.load(session.clone())?;
         let listing = match self.wanted {

@@ -13,7 +13,9 @@ use itertools::Itertools;
 
 use super::filters::{Conjunct, Rule, column_names};
 use super::query::Query;
-use crate::model::{Comparison, Pairing, PruningPredicate, Side, Sides, Value, arrow_type};
+use crate::model::{
+    Comparison, Pairing, PruningPredicate, Side, Sides, Value, arrow_type, ordered_type,
+};
 
 /// What a query's filters let the planner leave out.
 pub(crate) struct Pushdown {
@@ -192,7 +194,7 @@ fn column(expr: &Expr, columns: &[NestedFieldRef]) -> Option<(i32, DataType)> {
         Expr::Column(name) => {
             let field = columns
                 .iter()
-                .find(|field| field.name == name.name && field.field_type.is_primitive())?;
+                .find(|field| field.name == name.name && ordered_type(field).is_some())?;
             Some((field.id, arrow_type(&field.field_type)))
         }
         Expr::Cast(cast) => column(&cast.expr, columns)

@@ -16,6 +16,7 @@ mod query_tables;
 mod resolver;
 mod spark_clause;
 mod tables;
+mod variant_functions;
 
 use std::sync::Arc;
 
@@ -34,19 +35,23 @@ pub(crate) use query_tables::QueryTables;
 #[cfg(feature = "proto")]
 pub(crate) use tables::CurrentRows;
 pub use tables::register_table;
+pub(crate) use variant_functions::variant_functions;
 
 use self::keep_deletes::KeepDeletes;
 use self::mark_joins::RefreshMarkJoins;
 use crate::request::ChainPlanner;
 use crate::storage::Caches;
 
-/// Adds `changes()`, `change_events()`, `change_plan()` and `snapshots()` to a session, with
-/// the rule that a filter on a feed keeps the deletes that it cannot judge.
+/// Adds `changes()`, `change_events()`, `change_plan()`, `snapshots()` and the functions on
+/// variants to a session, with the rule that a filter on a feed keeps the deletes that it cannot judge.
 ///
 /// The session gets default [`Caches`] unless it has some.
 pub fn register(ctx: &SessionContext) -> Result<()> {
     for function in functions::Function::ALL {
         ctx.register_udtf(function.name(), Arc::new(function));
+    }
+    for function in variant_functions() {
+        ctx.register_udf(Arc::unwrap_or_clone(function));
     }
     let optimizers = {
         let state = ctx.state_ref();

@@ -59,46 +59,35 @@ impl ManifestFile {
 impl LoadedTable {
     /// The manifests of one of this table's snapshots.
     pub(crate) async fn manifest_list(&self, snapshot: &Snapshot) -> Result<ManifestList> {
-        read(&self.files, Some(self), snapshot).await
-    }
-}
-
-pub(crate) async fn read_manifest_list(files: &Files, snapshot: &Snapshot) -> Result<ManifestList> {
-    read(files, None, snapshot).await
-}
-
-async fn read(
-    files: &Files,
-    table: Option<&LoadedTable>,
-    snapshot: &Snapshot,
-) -> Result<ManifestList> {
-    let Some(location) = &snapshot.manifest_list else {
-        let problem = || {
-            files.corrupt(&format!("snapshot {}", snapshot.snapshot_id), "it names no manifests")
+        let files = &self.files;
+        let Some(location) = &snapshot.manifest_list else {
+            let problem = || {
+                files
+                    .corrupt(&format!("snapshot {}", snapshot.snapshot_id), "it names no manifests")
+            };
+            let paths = snapshot.manifests.as_ref().ok_or_else(problem)?;
+            let named =
+                |path: &String| Arc::new(ManifestFile { path: path.clone(), ..Default::default() });
+            return Ok(Arc::new(paths.iter().map(named).collect()));
         };
-        let paths = snapshot.manifests.as_ref().ok_or_else(problem)?;
-        let named =
-            |path: &String| Arc::new(ManifestFile { path: path.clone(), ..Default::default() });
-        return Ok(Arc::new(paths.iter().map(named).collect()));
-    };
-    let load = async {
-        let list = StoredList::read(files, location).await?;
-        let total = sum_of(snapshot, &["total-data-files", "total-delete-files"]);
-        if let Some(listed) = list.live_files()
-            && listed < total
-            && !match table {
-                Some(table) => list.is_whole(table, snapshot).await?,
-                None => list.ends_in_a_short_block(),
+        let load = async {
+            let list = StoredList::read(files, location).await?;
+            let total = sum_of(snapshot, &["total-data-files", "total-delete-files"]);
+            if let Some(listed) = list.live_files()
+                && listed < total
+                && !list.is_whole(self, snapshot).await?
+            {
+                return Err(files.corrupt(
+                    location,
+                    format!("it lists {listed} of its snapshot's {total} files"),
+                ));
             }
-        {
-            return Err(files
-                .corrupt(location, format!("it lists {listed} of its snapshot's {total} files")));
-        }
-        let size = list.manifests.iter().map(|manifest| manifest.memory_size()).sum();
-        Ok((list.manifests, size))
-    };
-    let key = files.cache_key(location, "");
-    files.caches.manifest_lists.get_or_load(key, &files.metrics.manifest_cache_hits, load).await
+            let size = list.manifests.iter().map(|manifest| manifest.memory_size()).sum();
+            Ok((list.manifests, size))
+        };
+        let key = files.cache_key(location, "");
+        files.caches.manifest_lists.get_or_load(key, &files.metrics.manifest_cache_hits, load).await
+    }
 }
 
 /// A list as its file holds it, which may be cut short.

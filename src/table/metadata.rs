@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
 use super::file_names::version_of;
-use super::schema::parse_schema;
+use super::schema::{Properties, parse_schema};
 use crate::model::{Error, Result};
 
 /// The most that a metadata file may hold once unpacked.
@@ -234,7 +234,7 @@ impl TableMetadata {
         let schemas = stored.schemas.unwrap_or_else(|| stored.schema.into_iter().collect());
         let mut schemas: Vec<_> = schemas
             .iter()
-            .map(|schema| (id_of(schema).unwrap_or(0), read_schema(location, schema)))
+            .map(|schema| (id_of(schema).unwrap_or(0), read_schema(location, schema, &property)))
             .collect();
         schemas.sort_by_key(|(id, _)| *id);
 
@@ -298,14 +298,14 @@ fn id_of(schema: &RawValue) -> Option<i32> {
     serde_json::from_str(schema.get()).ok().map(|schema: Identified| schema.schema_id)
 }
 
-fn read_schema(location: &str, schema: &RawValue) -> Result<SchemaRef> {
+fn read_schema(location: &str, schema: &RawValue, properties: Properties) -> Result<SchemaRef> {
     // The text is valid JSON, so this fails on its depth. A struct takes three levels.
     let json = serde_json::from_str(schema.get()).map_err(|error| {
         let problem = "a schema is nested past the limit of 127 levels of JSON, or 41 structs; \
                        end the window at a snapshot with another schema";
         Error::unsupported(problem).caused_by(error)
     })?;
-    parse_schema(location, &json)
+    parse_schema(location, json, properties)
 }
 
 fn unsupported_version(version: u64) -> Error {

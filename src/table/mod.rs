@@ -18,7 +18,7 @@ pub(crate) use file_names::{SUFFIXES, version_of};
 pub(crate) use layouts::Layouts;
 pub use loaded::LoadedTable;
 pub(crate) use manifest::{Manifest, read_manifest};
-pub(crate) use manifest_list::{ManifestFile, ManifestList, read_manifest_list};
+pub(crate) use manifest_list::{ManifestFile, ManifestList};
 pub(crate) use metadata::{PartitionField, TableMetadata};
 pub use metadata::{Snapshot, SnapshotRef};
 pub(crate) use schema::reserved_name;

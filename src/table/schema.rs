@@ -1,13 +1,11 @@
 //! Parses a schema of a table's metadata.
 
-use std::borrow::Cow;
-
 use chrono::{DateTime, NaiveDateTime, NaiveTime};
 use iceberg::spec::{PrimitiveType, Schema, SchemaRef, Type};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, Spatial, SpatialNotes, UNKNOWN_STAND_IN, is_unknown};
 
 const MAX_DEPTH: usize = 40;
 const MAX_TYPES: usize = 100_000;
@@ -22,9 +20,16 @@ pub(crate) fn reserved_name(name: &str) -> String {
     format!("{name}{RESERVED_SUFFIX}")
 }
 
-pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
+/// Looks up a property of the table.
+pub(super) type Properties<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub(super) fn parse_schema(
+    location: &str,
+    mut json: Json,
+    properties: Properties,
+) -> Result<SchemaRef> {
     let mut extent = Extent::default();
-    extent.add(json, 0);
+    extent.add(&json, 0);
     if extent.depth > MAX_DEPTH || extent.types > MAX_TYPES {
         return Err(Error::unsupported(format!(
             "a schema is over the limit of {MAX_DEPTH} levels of nesting or {MAX_TYPES} fields; \
@@ -37,17 +42,15 @@ pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
              end the window at a snapshot without it"
         ))
     };
-    let columns = json["fields"].as_array().into_iter().flatten();
-    if let Some((name, kind)) =
-        columns.clone().find_map(|c| Some((c["name"].as_str()?, unknown_type(c)?)))
-    {
-        return Err(unsupported(name, &kind));
+    for column in json.get_mut("fields").and_then(Json::as_array_mut).into_iter().flatten() {
+        if let Err(kind) = use_stand_ins(column, properties) {
+            return Err(unsupported(column["name"].as_str().unwrap_or_default(), &kind));
+        }
     }
-    let mut json = Cow::Borrowed(json);
     if extent.has_defaults {
-        respell_defaults(json.to_mut());
+        respell_defaults(&mut json);
     }
-    let schema = Schema::deserialize(&*json).map_err(|error| {
+    let schema = Schema::deserialize(&json).map_err(|error| {
         Error::corrupt(location, format_args!("a schema is invalid: {error}")).caused_by(error)
     })?;
     for field in schema.field_id_to_fields().values() {
@@ -61,7 +64,7 @@ pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
             Type::Primitive(PrimitiveType::Decimal { precision, scale }) => {
                 (1..=38).contains(&precision) && scale <= precision
             }
-            Type::Primitive(PrimitiveType::Fixed(size)) => (1..=1 << 20).contains(&size),
+            Type::Primitive(PrimitiveType::Fixed(size)) => size <= 1 << 20,
             _ => true,
         };
         if !fits {
@@ -71,15 +74,47 @@ pub(super) fn parse_schema(location: &str, json: &Json) -> Result<SchemaRef> {
     Ok(schema.into())
 }
 
-/// A type name in a field or type that `iceberg` cannot describe, such as `geometry`.
-fn unknown_type(json: &Json) -> Option<&str> {
-    match json {
-        Json::String(name) if matches!(name.as_str(), "struct" | "list" | "map") => None,
-        Json::String(name) => Type::deserialize(json).is_err().then_some(name),
-        Json::Array(fields) => fields.iter().find_map(unknown_type),
-        Json::Object(parts) => NESTING_KEYS.iter().find_map(|part| unknown_type(parts.get(*part)?)),
-        _ => None,
+/// Replaces the types within `field` that `iceberg` cannot describe. The error is the name of
+/// one that nothing stands in for.
+fn use_stand_ins(field: &mut Json, properties: Properties) -> Result<(), String> {
+    let mut notes = SpatialNotes::default();
+    replace_type(field, "type", "id", &mut notes, properties)?;
+    if !notes.0.is_empty() {
+        field["doc"] = notes.appended_to(field["doc"].as_str().unwrap_or_default()).into();
     }
+    Ok(())
+}
+
+/// Handles the type under `key` in `holder`, whose field id is under `id_key`.
+fn replace_type(
+    holder: &mut Json,
+    key: &str,
+    id_key: &str,
+    notes: &mut SpatialNotes,
+    properties: Properties,
+) -> Result<(), String> {
+    let id = holder[id_key].as_i64().and_then(|id| i32::try_from(id).ok());
+    let Some(kind) = holder.get_mut(key) else { return Ok(()) };
+    match kind.as_str() {
+        Some("unknown") => *kind = UNKNOWN_STAND_IN.into(),
+        Some(name) if let Some(spatial) = Spatial::parse(name, properties) => {
+            notes.0.extend(id.map(|id| (id, spatial)));
+            *kind = "binary".into();
+        }
+        Some(_) if Type::deserialize(&*kind).is_ok_and(|kind| !is_unknown(&kind)) => {}
+        Some(name) => return Err(name.to_owned()),
+        None => {
+            for (key, id_key) in
+                [("element", "element-id"), ("key", "key-id"), ("value", "value-id")]
+            {
+                replace_type(kind, key, id_key, notes, properties)?;
+            }
+            for field in kind.get_mut("fields").and_then(Json::as_array_mut).into_iter().flatten() {
+                use_stand_ins(field, properties)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// How much a schema holds.
@@ -180,7 +215,8 @@ mod tests {
 
     fn with_column(kind: &Json, default: &Json) -> Result<SchemaRef> {
         let field = json!({"id": 1, "name": "a", "required": false, "type": kind, "initial-default": default});
-        parse_schema("metadata.json", &json!({"type": "struct", "schema-id": 0, "fields": [field]}))
+        let schema = json!({"type": "struct", "schema-id": 0, "fields": [field]});
+        parse_schema("metadata.json", schema, &|_| None)
     }
 
     #[test]

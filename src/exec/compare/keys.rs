@@ -75,6 +75,8 @@ impl Key {
         let descend = |parent: ArrayRef, at: &usize| {
             let child = parent.as_struct().column(*at);
             let nulls = NullBuffer::union(parent.nulls(), child.nulls());
+            // The type `Null` takes no mask.
+            let nulls = nulls.filter(|_| !child.data_type().is_null());
             Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
         };
         self.0

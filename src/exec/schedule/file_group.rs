@@ -8,7 +8,7 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::model::ColumnBounds;
+use crate::model::{ColumnBounds, ordered_type};
 use crate::plan::{FileChange, common_prefix};
 use crate::table::ContentFile;
 
@@ -128,7 +128,7 @@ fn place_by_rows(
 }
 
 fn bounds_of(file: &ContentFile, column: &NestedFieldRef) -> ColumnBounds {
-    let kind = column.field_type.as_primitive_type();
+    let kind = ordered_type(column);
     kind.map_or(ColumnBounds::UNKNOWN, |kind| file.summary(column.id, kind))
 }
 

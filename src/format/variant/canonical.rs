@@ -1,123 +1,108 @@
 //! Encodes variants in one way, so that their bytes are equal exactly when their values are.
 //!
 //! The dictionary holds just the names in use, sorted, and objects store their fields in that
-//! order. A number takes the smallest encoding that holds it: `1`, `1.00` and the double `1e0`
-//! are all the one-byte integer 1. A double counts as the shortest decimal that reads back as it.
+//! order. Values are equal within the equivalence classes of Parquet's specification: an exact
+//! number takes the smallest encoding that holds it, so `1` and `1.00` are the one-byte integer 1,
+//! and a timestamp is in microseconds if it can be. A float or a double stays what it is.
 
 use std::collections::BTreeSet;
-use std::panic::catch_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BinaryArray, BinaryBuilder, StructArray};
-use arrow::buffer::NullBuffer;
+use arrow::array::{Array, ArrayRef, BinaryBuilder, StructArray};
 use arrow::error::ArrowError;
-use itertools::Itertools;
 use parquet_variant::{
     ObjectFieldBuilder, Variant, VariantBuilder, VariantBuilderExt, VariantDecimal4,
-    VariantDecimal8, VariantDecimal16,
+    VariantDecimal8, VariantDecimal16, VariantMetadata,
 };
 
+use super::tree::{Tree, bytes_of, malformed, present};
 use crate::model::variant_fields;
-
-const MAX_DEPTH: usize = 128;
 
 struct Encoded {
     metadata: Vec<u8>,
     value: Vec<u8>,
 }
 
-/// The variants made of `metadata` and `values`. A malformed one is a `ParseError`.
-pub(super) fn canonical_variants(
-    metadata: &BinaryArray,
-    values: &BinaryArray,
-    nulls: Option<NullBuffer>,
-) -> Result<StructArray, ArrowError> {
+/// The variants that `stored` holds as `metadata`, `value` and, if they are shredded,
+/// `typed_value`. A malformed one is a `ParseError`.
+pub(crate) fn canonical_variants(stored: &StructArray) -> Result<StructArray, ArrowError> {
     let (mut new_metadata, mut new_values) = (BinaryBuilder::new(), BinaryBuilder::new());
-    for (row, (metadata, value)) in metadata.iter().zip(values).enumerate() {
+    for row in 0..stored.len() {
+        let metadata = bytes_of(stored, "metadata", row)?.unwrap_or_default();
         // A required variant in a NULL struct has no bytes, and no NULL of its own.
-        let is_absent =
-            metadata.unwrap_or_default().is_empty() && value.unwrap_or_default().is_empty();
-        if is_absent || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+        if metadata.is_empty()
+            && bytes_of(stored, "value", row)?.unwrap_or_default().is_empty()
+            && present(stored, "typed_value", row).is_none()
+        {
             new_metadata.append_null();
             new_values.append_null();
             continue;
         }
         // The library's checked accessors recurse without a limit, and its others panic.
-        let encoded = catch_unwind(|| match value {
-            Some(value) => encode(&Variant::new(metadata.unwrap_or_default(), value), value.len()),
-            None => encode(&Variant::Null, 1),
-        });
+        let encoded = catch_unwind(AssertUnwindSafe(|| {
+            let tree = Tree::assemble(&VariantMetadata::new(metadata), stored, row, 0)?;
+            encode(&tree.unwrap_or(Tree::NULL))
+        }));
         let encoded = encoded.map_err(|_| malformed())??;
         new_metadata.append_value(encoded.metadata);
         new_values.append_value(encoded.value);
     }
     let parts: Vec<ArrayRef> = vec![Arc::new(new_metadata.finish()), Arc::new(new_values.finish())];
-    StructArray::try_new_with_length(variant_fields(), parts, nulls, values.len())
+    StructArray::try_new(variant_fields(), parts, stored.nulls().cloned())
 }
 
-fn malformed() -> ArrowError {
-    ArrowError::ParseError("a variant is malformed".to_owned())
-}
-
-fn encode(variant: &Variant, stored_bytes: usize) -> Result<Encoded, ArrowError> {
-    let mut survey = Survey { names: BTreeSet::new(), bytes_left: stored_bytes };
-    survey.visit(variant, 0)?;
-    let mut builder = VariantBuilder::new().with_field_names(survey.names);
-    append(&mut builder, variant)?;
+fn encode(tree: &Tree) -> Result<Encoded, ArrowError> {
+    let mut names = BTreeSet::new();
+    gather_names(tree, &mut names);
+    let mut builder = VariantBuilder::new().with_field_names(names);
+    append(&mut builder, tree)?;
     let (metadata, value) = builder.finish();
     Ok(Encoded { metadata, value })
 }
 
-/// Gathers a variant's field names, and checks that it is safe to walk.
-struct Survey<'m> {
-    names: BTreeSet<&'m str>,
-    /// Values that overlap in the stored bytes could make a small variant a huge one.
-    bytes_left: usize,
-}
-
-impl<'m> Survey<'m> {
-    fn visit(&mut self, variant: &Variant<'m, '_>, depth: usize) -> Result<(), ArrowError> {
-        if depth > MAX_DEPTH {
-            return Err(ArrowError::SchemaError(format!(
-                "a variant is nested over {MAX_DEPTH} deep, the limit"
-            )));
+fn gather_names<'a>(tree: &Tree<'a>, names: &mut BTreeSet<&'a str>) {
+    match tree {
+        Tree::Object(fields) => {
+            for (name, field) in fields {
+                names.insert(name);
+                gather_names(field, names);
+            }
         }
-        let payload = variant.as_string().map(str::as_bytes).or(variant.as_u8_slice());
-        let bytes = 1 + payload.map_or(0, <[u8]>::len);
-        self.bytes_left = self.bytes_left.checked_sub(bytes).ok_or_else(malformed)?;
-        match variant {
-            Variant::Object(object) => object.iter().try_for_each(|(name, field)| {
-                self.names.insert(name);
-                self.visit(&field, depth + 1)
-            }),
-            Variant::List(list) => list.iter().try_for_each(|item| self.visit(&item, depth + 1)),
-            _ => Ok(()),
-        }
+        Tree::List(items) => items.iter().for_each(|item| gather_names(item, names)),
+        Tree::Primitive(_) => {}
     }
 }
 
-fn append(builder: &mut impl VariantBuilderExt, variant: &Variant) -> Result<(), ArrowError> {
-    match variant {
-        Variant::Object(object) => {
-            let mut fields = builder.try_new_object()?;
-            for (name, field) in object.iter().sorted_by_key(|(name, _)| *name) {
-                append(&mut ObjectFieldBuilder::new(name, &mut fields), &field)?;
+fn append(builder: &mut impl VariantBuilderExt, tree: &Tree) -> Result<(), ArrowError> {
+    match tree {
+        Tree::Object(fields) => {
+            let mut object = builder.try_new_object()?;
+            for (name, field) in fields {
+                append(&mut ObjectFieldBuilder::new(name, &mut object), field)?;
             }
-            fields.finish();
+            object.finish();
         }
-        Variant::List(list) => {
-            let mut items = builder.try_new_list()?;
-            list.iter().try_for_each(|item| append(&mut items, &item))?;
-            items.finish();
+        Tree::List(items) => {
+            let mut list = builder.try_new_list()?;
+            items.iter().try_for_each(|item| append(&mut list, item))?;
+            list.finish();
         }
-        Variant::String(text) => builder.append_value(*text),
-        Variant::Float(number) if number.is_nan() => builder.append_value(f32::NAN),
-        Variant::Double(number) if number.is_nan() => builder.append_value(f64::NAN),
-        other => builder.append_value(
-            Number::of(other).and_then(Number::smallest).unwrap_or_else(|| other.clone()),
-        ),
+        Tree::Primitive(variant) => builder.append_value(smallest(variant)),
     }
     Ok(())
+}
+
+fn smallest<'a>(primitive: &Variant<'a, 'a>) -> Variant<'a, 'a> {
+    match *primitive {
+        // The library's conversions choose short strings and microseconds.
+        Variant::String(text) => text.into(),
+        Variant::TimestampNanos(time) => time.into(),
+        Variant::TimestampNtzNanos(time) => time.into(),
+        Variant::Float(number) if number.is_nan() => f32::NAN.into(),
+        Variant::Double(number) if number.is_nan() => f64::NAN.into(),
+        _ => Number::of(primitive).and_then(Number::smallest).unwrap_or_else(|| primitive.clone()),
+    }
 }
 
 /// `digits` × 10^-`scale`.
@@ -136,11 +121,6 @@ impl Number {
             Variant::Decimal4(decimal) => (decimal.integer().into(), decimal.scale()),
             Variant::Decimal8(decimal) => (decimal.integer().into(), decimal.scale()),
             Variant::Decimal16(decimal) => (decimal.integer(), decimal.scale()),
-            Variant::Double(double) => {
-                let text = double.to_string();
-                let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
-                (format!("{whole}{fraction}").parse().ok()?, fraction.len().try_into().ok()?)
-            }
             _ => return None,
         };
         Some(Self { digits, scale })
@@ -174,10 +154,17 @@ impl Number {
 
 #[cfg(test)]
 mod tests {
+    use arrow::array::BinaryArray;
+    use chrono::DateTime;
+    use itertools::Itertools;
+
     use super::*;
+    use crate::model::MAX_VARIANT_DEPTH as MAX_DEPTH;
 
     fn canonical(metadata: &[u8], value: &[u8]) -> Result<StructArray, ArrowError> {
-        canonical_variants(&vec![metadata].into(), &vec![value].into(), None)
+        let part = |bytes| Arc::new(BinaryArray::from_vec(vec![bytes])) as ArrayRef;
+        let parts = vec![part(metadata), part(value)];
+        canonical_variants(&StructArray::new(variant_fields(), parts, None))
     }
 
     fn object(unused_name: &str, fields: &[(&str, Variant)]) -> StructArray {
@@ -193,11 +180,14 @@ mod tests {
     fn bytes_are_equal_exactly_when_values_are() {
         let decimal =
             |digits, scale| Variant::from(VariantDecimal16::try_new(digits, scale).unwrap());
+        let time = DateTime::from_timestamp_nanos;
         let classes = [
-            vec![Variant::Int8(1), Variant::Int64(1), decimal(100, 2), Variant::Double(1.0)],
-            vec![decimal(-15, 1), decimal(-1500, 3), Variant::Double(-1.5)],
-            vec![Variant::Double(1e300)],
-            vec![Variant::Double(1e-300)],
+            vec![Variant::Int8(1), Variant::Int64(1), decimal(100, 2)],
+            vec![Variant::Double(1.0)],
+            vec![Variant::Float(1.0)],
+            vec![Variant::TimestampMicros(time(1000)), Variant::TimestampNanos(time(1000))],
+            vec![Variant::TimestampNanos(time(1001))],
+            vec![decimal(-15, 1), decimal(-1500, 3)],
             vec![Variant::Int8(0), decimal(0, 5)],
             vec![Variant::from("1"), Variant::String("1")],
             vec![Variant::Null],
