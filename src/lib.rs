@@ -49,7 +49,7 @@ mod table;
 
 pub use catalog::*;
 #[cfg(feature = "command")]
-pub use cli::run_command;
+pub use cli::*;
 pub use feed::*;
 pub use model::*;
 pub use output::*;

@@ -4,6 +4,7 @@
 //! every route. A new kind of catalog is a file with a `Locator`, and an arm in `lake.rs`.
 
 mod catalog_table;
+mod external;
 mod folder;
 mod iceberg_catalog;
 #[cfg(feature = "lake-catalog")]
@@ -25,6 +26,7 @@ mod source;
 #[cfg(feature = "sql-catalog")]
 mod sql;
 
+pub use external::{ExternalTable, TableLocation};
 #[cfg(feature = "lake-catalog")]
 pub use lake::LakeCatalog;
 pub use locator::CatalogRef;

@@ -23,6 +23,8 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use session::default_memory_limit;
+
 use commands::{Cli, Command};
 use failure::{Failure, Result};
 

@@ -58,8 +58,9 @@ fn resolver(args: &SessionArgs) -> Result<TableResolver> {
     Ok(resolver)
 }
 
-/// Half of what the process may have. The rest is for what the pool does not count.
-fn default_memory_limit() -> Option<usize> {
+/// The command's default limit for its memory pool: half of what the process may have.
+/// The rest is for what the pool does not count.
+pub fn default_memory_limit() -> Option<usize> {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let machine = Some(system.total_memory()).filter(|bytes| *bytes > 0)?;

@@ -179,7 +179,8 @@ const STEP_COLUMNS: [(&str, DataType); 9] = [
     ("fell_back", DataType::Utf8),
 ];
 
-fn list_steps(plan: &DeltaPlan) -> Result<RecordBatch> {
+/// A row for each step of `plan`, with the columns of `change_plan()`.
+pub fn list_steps(plan: &DeltaPlan) -> Result<RecordBatch> {
     let numbers = |value: &dyn Fn(&Step) -> Option<i64>| -> ArrayRef {
         Arc::new(plan.steps.iter().map(value).collect::<Int64Array>())
     };

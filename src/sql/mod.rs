@@ -27,10 +27,10 @@ use datafusion::prelude::{DataFrame, SessionContext};
 #[cfg(feature = "proto")]
 pub(crate) use blocking::wait_for;
 pub use catalog::register_catalog;
-pub use listings::list_snapshots;
 #[cfg(feature = "proto")]
 pub(crate) use listings::{Listed, Listing};
-pub use provider::{ChangesTableProvider, Distributed};
+pub use listings::{list_snapshots, list_steps};
+pub use provider::{ChangesTableProvider, Distributed, SnapshotRange};
 pub(crate) use query_tables::QueryTables;
 #[cfg(feature = "proto")]
 pub(crate) use tables::CurrentRows;

@@ -72,6 +72,15 @@ pub struct ChangesTableProvider {
 #[derive(Clone, Copy, Debug)]
 pub struct Distributed;
 
+/// The snapshots that a feed's bounds stand for. `None` is the empty table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SnapshotRange {
+    /// The snapshot that the feed starts after.
+    pub from: Option<i64>,
+    /// The snapshot that it ends at, and so the next `from`.
+    pub to: Option<i64>,
+}
+
 impl ChangesTableProvider {
     /// Loads the table, and checks the bounds and options against it. It reads no manifest.
     pub async fn try_new(
@@ -90,6 +99,13 @@ impl ChangesTableProvider {
     /// The id of the Iceberg schema that the output has.
     pub fn schema_id(&self) -> i32 {
         self.feed.schema_id()
+    }
+
+    /// What the bounds stand for now. It reads no manifest.
+    pub async fn snapshot_range(&self, session: &dyn Session) -> Result<SnapshotRange> {
+        let table = self.feed.source.load(session).await?;
+        let window = self.feed.window(&table).await?;
+        Ok(SnapshotRange { from: window.from, to: window.to })
     }
 
     /// What a scan without filters would read now. It opens no data file.
