@@ -4,16 +4,18 @@
 //!
 //! | Scenario | What it times | Default rows |
 //! |---|---|---|
-//! | `workloads` (the default) | seven kinds of window | 1,000,000 |
+//! | `workloads` (the default) | eleven kinds of window | 1,000,000 |
 //! | `remote` | the same from a store that takes 30 ms a request | 1,000,000 |
 //! | `pushdown` | narrow queries beside whole ones | 1,000,000 |
 //! | `growth` | ten times the rows, files and commits | 1,000,000 |
+//! | `follower` | one more upsert, with and without the cache | 1,000,000 |
 //! | `memory` | windows far larger than a 256 MiB pool | 10,000,000 |
 //!
 //! Each figure is the best of three runs, from a new session to the last row. `decode` is plain
 //! DataFusion reading in full the data files that the window adds or removes.
 //! `cargo test --bench workloads` runs every scenario at a tiny size.
 
+mod follower;
 mod measure;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -26,7 +28,7 @@ use self::measure::{Query, print_heading};
 use self::support::Mode::{CopyOnWrite, MergeOnRead};
 use self::tables::Workload;
 
-const SCENARIOS: [&str; 5] = ["workloads", "remote", "pushdown", "growth", "memory"];
+const SCENARIOS: [&str; 6] = ["workloads", "remote", "pushdown", "growth", "follower", "memory"];
 const FEWEST_ROWS: usize = 10_000;
 
 #[tokio::main]
@@ -58,6 +60,7 @@ async fn main() -> ExitCode {
             "remote" => workloads(rows, Some(Duration::from_millis(30))).await,
             "pushdown" => pushdown(rows).await,
             "growth" => growth(rows).await,
+            "follower" => follower::report(rows).await,
             _ => memory(rows).await,
         }
     }
@@ -76,6 +79,10 @@ async fn workloads(rows: usize, latency: Option<Duration>) {
     report(&tables::append(rows), "", "append").await;
     report(&tables::scattered(2, CopyOnWrite, rows, 8), "", "copy_on_write").await;
     report(&tables::scattered(3, CopyOnWrite, rows, 8), "", "copy_on_write_v3").await;
+    report(&tables::point(rows, true), "", "point_update").await;
+    report(&tables::point(rows, false), "", "point_delete").await;
+    report(&tables::reordered(rows, true), "", "merge").await;
+    report(&tables::reordered(rows, false), "", "compaction").await;
     report(&tables::scattered(2, MergeOnRead, rows, 8), "", "position_deletes").await;
     report(&tables::eight_events(rows), "", "eight_events").await;
     let upserts = tables::upserts(rows, commits(rows) / 5);
@@ -107,6 +114,8 @@ async fn growth(rows: usize) {
     tenfold("files rewritten", rows / 1000, of_files).await;
     tenfold("small commits", commits(rows), tables::small_commits).await;
     tenfold("commits of upserts", commits(rows), |commits| tables::upserts(rows, commits)).await;
+    tenfold("commits of hot keys", commits(rows), tables::hot_keys).await;
+    tenfold("commits of position deletes", commits(rows), tables::position_catch_up).await;
     tenfold("files, one small commit", rows / 10, tables::one_commit_among).await;
 }
 

@@ -39,7 +39,7 @@ impl Workload {
 }
 
 /// Orders of eight columns, with values drawn from `seed`.
-fn wide_rows(ids: impl IntoIterator<Item = usize>, seed: usize) -> RecordBatch {
+pub fn wide_rows(ids: impl IntoIterator<Item = usize>, seed: usize) -> RecordBatch {
     const COUNTRIES: [Option<&str>; 6] =
         [Some("SE"), Some("NO"), Some("DK"), Some("FI"), Some("IS"), None];
     let rng = &mut StdRng::seed_from_u64(seed as u64);
@@ -79,7 +79,7 @@ fn append_wide(table: &mut TestTable, first: usize, rows: usize, files: usize) {
     });
 }
 
-fn wide_table(version: u8, rows: usize, files: usize) -> TestTable {
+pub fn wide_table(version: u8, rows: usize, files: usize) -> TestTable {
     let schema = primitive_schema([
         ("id", Long),
         ("customer", Long),
@@ -123,6 +123,49 @@ pub fn append(rows: usize) -> Workload {
 pub fn scattered(version: u8, mode: Mode, rows: usize, files: usize) -> Workload {
     Workload::of(wide_table(version, rows, files), 2 * thousandths(rows), |table| {
         table.commit(|commit| commit.update(mode, EVERY_THOUSANDTH, RAISE));
+    })
+}
+
+/// One update, or one delete, of a single row in each of eight files.
+pub fn point(rows: usize, is_update: bool) -> Workload {
+    let one_in_each = format!("id % {} = {}", rows / 8, rows / 32);
+    Workload::of(wide_table(2, rows, 8), if is_update { 16 } else { 8 }, |table| {
+        table.commit(|commit| match is_update {
+            true => commit.update(Mode::CopyOnWrite, &one_in_each, RAISE),
+            false => commit.delete(Mode::CopyOnWrite, &one_in_each),
+        });
+    })
+}
+
+/// A rewrite of every row in another order: a `MERGE` of every thousandth, or a compaction.
+pub fn reordered(rows: usize, is_merge: bool) -> Workload {
+    let changes = if is_merge { 2 * thousandths(rows) } else { 0 };
+    Workload::of(wide_table(2, rows, 8), changes, |table| {
+        table.layout.merge_files = true;
+        table.layout.shuffle = Some(1);
+        table.layout.file_rows = rows / 4;
+        match is_merge {
+            true => table.commit(|c| c.update(Mode::CopyOnWrite, EVERY_THOUSANDTH, RAISE)),
+            false => table.compact(),
+        };
+    })
+}
+
+/// Commits that each upsert the same hundred keys.
+pub fn hot_keys(commits: usize) -> Workload {
+    Workload::of(wide_table(2, 1000, 1), 200 * commits, |table| {
+        for number in 0..commits {
+            table.commit(|commit| commit.upsert(&["id"], &wide_rows(0..100, 1000 + number)));
+        }
+    })
+}
+
+/// Commits that each delete one row by its position.
+pub fn position_catch_up(commits: usize) -> Workload {
+    Workload::of(narrow_table(10_000), commits, |table| {
+        for id in 0..commits {
+            table.commit(|commit| commit.delete(Mode::MergeOnRead, &format!("id = {id}")));
+        }
     })
 }
 

@@ -53,6 +53,9 @@ pub struct ReadArgs {
     /// How often to look for new commits, as in 500ms, 5s or 1m
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration, requires = "follow")]
     pub poll_interval: Duration,
+    /// Temporary disk space for the rows that upserts may replace, or 0 for none
+    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = size_or_zero, requires = "follow")]
+    pub disk_cache: usize,
     /// Run this shell command on each step's rows; the cursor moves only if it exits with 0
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<String>,
@@ -177,7 +180,6 @@ fn format() -> impl TypedValueParser<Value = OutputFormat> {
             OutputFormat::Arrow => value.help("An Arrow IPC stream"),
             OutputFormat::Parquet => value.help("One Parquet file"),
             OutputFormat::Diff => value.help("Events in red and green, for `read --events`"),
-            _ => value,
         }
     };
     PossibleValuesParser::new(OutputFormat::ALL.iter().map(described))
@@ -199,6 +201,10 @@ fn size(text: &str) -> Result<usize, &'static str> {
         Some((number * 1024_f64.powi(power as i32)) as usize)
     });
     bytes.ok_or("expected a size such as 512M or 2G")
+}
+
+fn size_or_zero(text: &str) -> Result<usize, &'static str> {
+    if text == "0" { Ok(0) } else { size(text) }
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -67,6 +67,7 @@ fn feed(args: &ReadArgs) -> Result<ChangeFeed> {
         .with_from(bound(&args.from))
         .with_to(bound(&args.to))
         .with_accepted_schema(args.accept_schema.unwrap_or_default())
+        .with_disk_cache(args.disk_cache as u64)
         .with_retries(retries, Duration::from_millis(250));
     Ok(if args.follow { feed.with_follow(args.poll_interval) } else { feed })
 }

@@ -42,6 +42,7 @@ pub struct ChangeFeed {
     pub(crate) cursor: Option<Cursor>,
     pub(crate) unfinished: Option<Cursor>,
     pub(crate) poll_interval: Option<Duration>,
+    pub(crate) disk_cache_bytes: u64,
     pub(crate) retries: usize,
     pub(crate) first_retry_delay: Duration,
     pub(crate) accepted_schema: AcceptSchema,
@@ -62,6 +63,7 @@ impl ChangeFeed {
             cursor: None,
             unfinished: None,
             poll_interval: None,
+            disk_cache_bytes: 2 << 30,
             retries: 5,
             first_retry_delay: Duration::from_millis(250),
             accepted_schema: AcceptSchema::default(),
@@ -100,6 +102,13 @@ impl ChangeFeed {
     /// Never ends, but waits for commits on the branch `to`, by default `main`.
     pub fn with_follow(mut self, poll_interval: Duration) -> Self {
         self.poll_interval = Some(poll_interval);
+        self
+    }
+
+    /// Lets a follower keep up to `bytes` of the table's rows in temporary files, so that an upsert
+    /// does not read the table again. The default is 2 GiB, and 0 keeps nothing.
+    pub fn with_disk_cache(mut self, bytes: u64) -> Self {
+        self.disk_cache_bytes = bytes;
         self
     }
 

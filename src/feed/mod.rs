@@ -5,6 +5,7 @@ mod cursor;
 mod cursor_file;
 mod event;
 mod option_names;
+mod parts;
 mod reader;
 mod resume;
 mod schema_changes;

@@ -19,16 +19,17 @@ use itertools::Itertools;
 use super::change_feed::ChangeFeed;
 use super::cursor::{Cursor, fingerprint};
 use super::event::{FeedEvent, FeedStep};
+use super::parts::Part;
 use super::resume::{
     another_table, check_not_ahead, check_version, is_of_table, options_in_schema, other_options,
 };
 use super::schema_changes::{changes_since, check_accepted};
-use crate::exec::{Ordered, PlannedFeed};
+use crate::exec::{FollowerCache, Ordered};
 use crate::model::{
     Bound, ChangesOptions, Error, Label, Pairing, Result, SchemaChange, one_of, printable,
     relabelled,
 };
-use crate::plan::{DeltaPlan, Step};
+use crate::plan::Step;
 use crate::request::{BoundFeed, Bounds, Window};
 use crate::storage::Caches;
 use crate::table::LoadedTable;
@@ -63,13 +64,12 @@ struct FeedReader {
 
 /// A planned window whose rows are being read.
 struct OpenWindow {
-    plan: Arc<DeltaPlan>,
-    bound: BoundFeed,
+    part: Part,
+    bound: Arc<BoundFeed>,
     /// With field ids.
     schema: SchemaRef,
     /// Those of its first step.
     schema_changes: Vec<SchemaChange>,
-    rows: BoxStream<'static, Result<Ordered>>,
 }
 
 /// Where the branch `to` stands.
@@ -85,6 +85,10 @@ impl FeedReader {
         // A session without caches would otherwise get new ones at every poll.
         let caches = Caches::of(state.config());
         state.config_mut().set_extension(caches);
+        if feed.poll_interval.is_some() && feed.disk_cache_bytes > 0 {
+            let cache = FollowerCache::new(feed.disk_cache_bytes, &state.task_ctx());
+            state.config_mut().set_extension(Arc::new(cache));
+        }
         FeedReader {
             task: state.task_ctx(),
             state,
@@ -179,7 +183,7 @@ impl FeedReader {
         try_stream! {
             self.on_detour = false;
             let Some(mut window) = self.next_window(table).await? else { return };
-            let plan = window.plan.clone();
+            let plan = window.part.plan.clone();
             let start = self.cursor_at(table, plan.from, window.bound.schema_id());
             if !std::mem::replace(&mut self.started, true) {
                 let cursor = self.feed.cursor.clone().unwrap_or(start.clone());
@@ -193,17 +197,37 @@ impl FeedReader {
                 self.advance(start.clone());
                 yield FeedEvent::End(start);
             }
+            loop {
+                let mut events = self.deliver(table, &mut window).boxed();
+                while let Some(event) = events.try_next().await? {
+                    yield event;
+                }
+                drop(events);
+                let Some(rest) = window.part.rest.take() else { break };
+                window.part = rest.await?;
+            }
+        }
+    }
+
+    /// The steps of the window's current part.
+    fn deliver(
+        &mut self,
+        table: &LoadedTable,
+        window: &mut OpenWindow,
+    ) -> impl Stream<Item = Result<FeedEvent>> {
+        try_stream! {
+            let plan = window.part.plan.clone();
             for (index, step) in plan.steps.iter().enumerate() {
-                let cursor = self.cursor_after(table, &window, step);
-                let steps_left = plan.steps.len() - index - 1;
-                let described = self.describe(table, &mut window, step.base, &cursor, steps_left)?;
+                let cursor = self.cursor_after(table, window, step);
+                let steps_left = plan.steps.len() - index - 1 + window.part.steps_after;
+                let described = self.describe(table, window, step.base, &cursor, steps_left)?;
                 let mut held = vec![FeedEvent::Begin(described)];
                 let (mut bytes, mut complete) = (0, false);
                 while !complete {
-                    match window.rows.try_next().await? {
+                    match window.part.rows.try_next().await? {
                         Some(Ordered::Rows(batch)) => {
                             bytes += batch.get_array_memory_size();
-                            held.push(FeedEvent::Rows(self.labelled(&batch, &window, step)?));
+                            held.push(FeedEvent::Rows(self.labelled(&batch, window, step)?));
                         }
                         Some(Ordered::End { step }) if step == index => complete = true,
                         _ => Err(Error::bug("a step's rows did not end"))?,
@@ -283,8 +307,9 @@ impl FeedReader {
 
         let Some(next) = self.feed.unfinished.clone() else { return Ok(Some(window)) };
         // With no cursor, that step began at the empty table, and a `from` or a reload overrules it.
-        let overruled = at.is_none() && (window.plan.from.is_some() || self.is_reloading);
-        let next_head = next.snapshot_id.filter(|id| !overruled && Some(*id) != window.plan.from);
+        let overruled = at.is_none() && (window.part.plan.from.is_some() || self.is_reloading);
+        let next_head =
+            next.snapshot_id.filter(|id| !overruled && Some(*id) != window.part.plan.from);
         let Some(next_head) = next_head else {
             self.feed.unfinished = None;
             return Ok(Some(window));
@@ -293,7 +318,7 @@ impl FeedReader {
         let accepted = self.feed.accepted_schema;
         let changes = changes_since(&next, table, &window.bound, accepted)?;
         check_accepted(&changes, &next, table, &window.bound, accepted)?;
-        if window.plan.steps.first().is_some_and(|step| step.head == next_head) {
+        if window.part.plan.steps.first().is_some_and(|step| step.head == next_head) {
             return Ok(Some(window));
         }
         if table.snapshot(next_head).is_none() {
@@ -369,6 +394,7 @@ impl FeedReader {
     ) -> Result<OpenWindow> {
         let source = table.clone().into();
         let bound = BoundFeed::bind(&self.state, source, table, bounds, options, schema_id).await?;
+        let bound = Arc::new(bound);
         let window = bound.window(table).await?;
         let mut schema_changes = Vec::new();
         if let Some(cursor) = &self.feed.cursor {
@@ -380,10 +406,9 @@ impl FeedReader {
             }
         }
         let query = bound.query(&self.state, None, &[], None)?;
-        let planned = PlannedFeed::new(query, &window, &self.task, false).await?;
-        let (plan, rows) = planned.in_apply_order(self.task.clone())?;
+        let part = Part::first(&bound, &window, query, &self.task).await?;
         let schema = bound.output.schema_with_field_ids();
-        Ok(OpenWindow { plan: Arc::new(plan), bound, schema, schema_changes, rows })
+        Ok(OpenWindow { part, bound, schema, schema_changes })
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {
@@ -401,7 +426,7 @@ impl FeedReader {
     }
 
     fn cursor_after(&self, table: &LoadedTable, window: &OpenWindow, step: &Step) -> Cursor {
-        let fallbacks = window.plan.fell_back.iter().chain(&step.fell_back);
+        let fallbacks = window.part.plan.fell_back.iter().chain(&step.fell_back);
         Cursor {
             fell_back: fallbacks.map(ToString::to_string).collect(),
             ..self.cursor_at(table, Some(step.head), window.bound.schema_id())

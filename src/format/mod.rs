@@ -18,6 +18,7 @@ mod selection;
 mod stored;
 mod variant;
 
+pub(crate) use parquet::SharedValues;
 pub(crate) use reader::FileReader;
 pub(crate) use reserved::{position_field, row_id_field};
 pub(crate) use row_set::RowSet;

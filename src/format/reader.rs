@@ -11,11 +11,11 @@ use futures::TryStreamExt;
 use itertools::Itertools;
 
 use super::convert::Source;
-use super::parquet;
+use super::parquet::{self, SharedValues};
 use super::row_set::RowSet;
 use super::scan::{Batches, OpenFile, Scan};
 use super::selection::Selection;
-use crate::model::{Error, Result, batch_of};
+use crate::model::{Error, Result, Side, Sides, batch_of};
 use crate::storage::Files;
 use crate::table::{ContentFile, FileFormat, Layouts};
 
@@ -31,10 +31,36 @@ pub(crate) struct FileReader {
 }
 
 impl FileReader {
+    fn scan_of(&self, file: Arc<ContentFile>, selection: Arc<Selection>) -> Scan {
+        let Self { files, layouts, batch_size, max_window_bytes, memory } = self.clone();
+        Scan { files, layouts, file, selection, batch_size, max_window_bytes, memory }
+    }
+
+    /// The selected values that two `files` store in the same bytes, if that saves much decoding.
+    /// It reads them to tell, so it does not try on a remote store, where bytes cost the most.
+    pub async fn shared_values(
+        &self,
+        files: &Sides<Arc<ContentFile>>,
+        selection: &Arc<Selection>,
+    ) -> Result<Option<SharedValues>> {
+        let is_comparable = |file: &ContentFile| {
+            file.format == FileFormat::Parquet
+                && file.check_readable().is_ok()
+                && self.files.is_local(&file.path)
+        };
+        // A field that a file lacks may take its value from the partition.
+        if files.deletes.partition != files.inserts.partition
+            || !Side::BOTH.into_iter().all(|side| is_comparable(&files[side]))
+        {
+            return Ok(None);
+        }
+        let scans = Sides::from_fn(|side| self.scan_of(files[side].clone(), selection.clone()));
+        parquet::shared_values(scans).await
+    }
+
     /// The rows of `file` at the positions `rows`. Batches vary in length.
     pub fn scan(&self, file: Arc<ContentFile>, rows: RowSet, selection: Arc<Selection>) -> Batches {
-        let Self { files, layouts, batch_size, max_window_bytes, memory } = self.clone();
-        let scan = Scan { files, layouts, file, selection, batch_size, max_window_bytes, memory };
+        let scan = self.scan_of(file, selection);
         Box::pin(try_stream! {
             if rows.is_none() {
                 scan.files.metrics.files_skipped.add(1);

@@ -35,6 +35,17 @@ impl Selection {
         self
     }
 
+    /// Its columns at `indexes`, of every row.
+    pub fn of_columns(&self, indexes: &[usize]) -> Self {
+        let fields = indexes.iter().map(|at| self.fields[*at].clone()).collect();
+        let columns = indexes.iter().map(|at| self.schema.fields()[*at].clone());
+        Self { schema: Arc::new(Schema::new(columns.collect::<Fields>())), ..Self::new(fields) }
+    }
+
+    pub fn may_skip_rows(&self) -> bool {
+        !self.tested.is_empty()
+    }
+
     pub(super) fn wants_view(&self, field_id: i32) -> bool {
         let mut fields = self.fields.iter().zip(self.schema.fields());
         fields

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 
 /// A field of the file.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct StoredField {
     pub id: Option<i32>,
     /// Whether its id comes from the table's name mapping.

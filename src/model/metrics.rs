@@ -70,6 +70,8 @@ metrics! {
     rows_cancelled,
     /// Rows that were compared by their fingerprints, and not held.
     rows_fingerprinted,
+    /// Rows that a rewrite stored mostly in the same bytes, so that few columns were decoded.
+    rows_in_equal_pages,
     /// Rows that a follower read from its cache on disk.
     rows_from_cache,
     /// Deletes kept because a filter could not judge them.

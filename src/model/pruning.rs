@@ -243,6 +243,21 @@ impl PruningPredicate {
         ids
     }
 
+    /// How many values of the field it asks for by equality.
+    pub fn sought_literals(&self, id: i32) -> usize {
+        match self {
+            PruningPredicate::Compare { field_id, accepts, .. } if *field_id == id => {
+                (accepts.less == accepts.greater).into()
+            }
+            PruningPredicate::OneOf { field_id, literals } if *field_id == id => literals.len(),
+            PruningPredicate::Is(test, _) | PruningPredicate::Not(test) => test.sought_literals(id),
+            PruningPredicate::And(tests) | PruningPredicate::Or(tests) => {
+                tests.iter().map(|test| test.sought_literals(id)).sum()
+            }
+            _ => 0,
+        }
+    }
+
     fn outcomes(&self, evidence: &impl Evidence) -> Outcomes {
         let always = Outcomes::of(Some(true));
         let orderings = |field_id: i32, literal: Option<&Value>| {

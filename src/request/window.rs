@@ -1,5 +1,7 @@
 //! Resolves a pair of bounds into the commits between them.
 
+use std::ops::Range;
+
 use iceberg::spec::{NestedFieldRef, Schema};
 use serde::{Deserialize, Serialize};
 
@@ -152,6 +154,19 @@ impl<'a> Window<'a> {
             compactions,
             schema_id: pinned_schema.unwrap_or(table.current_schema_id()),
         })
+    }
+
+    /// The window of the steps at `ordinals`, of which there is at least one.
+    pub fn steps(&self, ordinals: Range<usize>) -> Self {
+        let is_first = ordinals.start == 0;
+        Self {
+            from: self.base(ordinals.start),
+            to: self.base(ordinals.end),
+            heads: self.heads[ordinals].to_vec(),
+            after_expired_from: self.after_expired_from.filter(|_| is_first),
+            starts_with_bridge: self.starts_with_bridge && is_first,
+            ..*self
+        }
     }
 
     /// The base of the step at `ordinal`.

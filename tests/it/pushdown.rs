@@ -263,3 +263,16 @@ async fn the_operator_counts_its_time() {
     assert!(found.metric("elapsed_compute") >= found.metric("decode_time"));
     assert!(found.metric("decode_time") > 1_000);
 }
+
+#[tokio::test]
+async fn bloom_filters_rule_out_row_groups_of_scattered_keys() {
+    let mut table = TestTable::new(2, orders());
+    table.layout.row_group_rows = 1_000;
+    table.layout.bloom_filters = true;
+    table.append(&table.generate(0..4_000, &["i * 7919 % 4000", ROW[1]]));
+    let feed = format!("changes('{}', NULL)", table.path());
+    let found = run(&session(), &format!("SELECT id, name FROM {feed} WHERE id = 2000")).await;
+    assert_eq!((found.row_count(), found.metric("row_groups_skipped")), (1, 3));
+    let others = run(&session(), &format!("SELECT id, name FROM {feed} WHERE id <> 2000")).await;
+    assert_eq!(others.row_count(), 3_999);
+}

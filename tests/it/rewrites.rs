@@ -1,9 +1,14 @@
-//! Rewrites that reorder their rows are compared by fingerprints, without holding them.
+//! Rewrites are compared by their pages' bytes where they keep them, and by fingerprints where
+//! they reorder their rows.
 
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionConfig;
+use itertools::Itertools;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
 
-use crate::harness::{Outcome, config, failure, run, session_with};
+use crate::harness::{Outcome, config, failure, run, seeds, session_with};
 use crate::support::{Commit, Mode, TestTable, orders};
 
 const ROWS: i64 = 40_000;
@@ -100,4 +105,90 @@ async fn a_spill_that_fails_names_its_folder() {
     let query = format!("SELECT * FROM changes('{}', 'main~1', key => 'id')", table.path());
     let error = failure(&ctx, &query).await.to_string();
     assert!(error.contains(folder.path().to_str().unwrap()), "{error}");
+}
+
+/// A table whose last commit makes `change` to files that keep their order, in pages of 500 rows.
+fn in_order(version: u8, change: impl FnOnce(&mut Commit)) -> TestTable {
+    let mut table = TestTable::new(version, orders());
+    table.layout.file_rows = 5_000;
+    table.layout.page_rows = 500;
+    table.layout.dictionaries = false;
+    let name = "'a name of some length, for the row numbered ' || i";
+    table.append(&table.generate(0..10_000, &["i", name, "'SE'", "0"]));
+    table.commit(change);
+    table
+}
+
+#[tokio::test]
+async fn an_update_in_place_decodes_only_what_changed() {
+    for version in [2, 3] {
+        let table = in_order(version, |commit| {
+            commit.update(Mode::CopyOnWrite, "id IN (3, 4999, 7000)", &[("amount", "1")]);
+        });
+        let found = last_commit(&table, "", config()).await;
+        let sides = ["DELETE 3 0", "DELETE 4999 0", "DELETE 7000 0"].into_iter();
+        let expected = sides.chain(["INSERT 3 1", "INSERT 4999 1", "INSERT 7000 1"]);
+        assert_eq!(found.rows(), expected.collect::<Vec<_>>());
+        assert_eq!(found.metric("rows_cancelled"), 19_994);
+        assert_eq!(found.metric("rows_in_equal_pages"), 10_000);
+    }
+}
+
+#[tokio::test]
+async fn equal_pages_end_where_a_row_was_deleted_or_a_large_column_changed() {
+    let table = in_order(2, |commit| commit.delete(Mode::CopyOnWrite, "id = 1700"));
+    let found = last_commit(&table, "", config()).await;
+    assert_eq!(found.rows(), ["DELETE 1700 0"]);
+    assert_eq!(found.metric("rows_in_equal_pages"), 1_500);
+
+    let same_length = "'A name of some length, for the row numbered 1700'";
+    let table = in_order(2, |commit| {
+        commit.update(Mode::CopyOnWrite, "id = 1700", &[("name", same_length)]);
+    });
+    let found = last_commit(&table, "", config()).await;
+    assert_eq!(found.rows(), ["DELETE 1700 0", "INSERT 1700 0"]);
+    assert_eq!(found.metric("rows_in_equal_pages"), 4_500);
+}
+
+#[tokio::test]
+async fn equal_pages_of_other_dictionaries_are_not_equal_rows() {
+    let mut table = TestTable::new(2, orders());
+    table.append(&table.generate(0..2_000, &["0", "repeat('a', 1000)", "'SE'", "0"]));
+    let name = "repeat('b', 1000)";
+    table.commit(|commit| commit.update(Mode::CopyOnWrite, "true", &[("name", name)]));
+    assert_eq!(last_commit(&table, "", config()).await.row_count(), 4_000);
+}
+
+#[tokio::test]
+async fn equal_pages_change_no_row_of_any_columns() {
+    const COLUMNS: [&str; 4] = ["id", "name", "country", "amount"];
+    let mut in_equal_pages = 0;
+    for seed in seeds(0..24) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let mut table = TestTable::new(*[2, 3].choose(rng).unwrap(), orders());
+        table.layout.file_rows = *[100, 200].choose(rng).unwrap();
+        table.layout.row_group_rows = *[50, 200].choose(rng).unwrap();
+        table.layout.page_rows = 10;
+        table.layout.dictionaries = rng.random();
+        table.layout.merge_files = rng.random();
+        table.append(&table.generate(0..200, &["i", "'name ' || (i % 70)", "'SE'", "i % 9"]));
+        let dead = format!("id % 50 = {}", rng.random_range(0..100));
+        table.commit(|commit| commit.delete(Mode::MergeOnRead, &dead));
+        let edits = [("id", "-id"), ("name", "'NAME 10'"), ("country", "'NO'"), ("amount", "NULL")];
+        let (edit, rows) = (*edits.choose(rng).unwrap(), rng.random_range(1..90));
+        table.commit(|c| c.update(Mode::CopyOnWrite, &format!("id % 90 = {rows}"), &[edit]));
+
+        let columns = COLUMNS.iter().filter(|name| **name == edit.0 || rng.random()).join(", ");
+        let query =
+            format!("SELECT * FROM changes('{}', 'main~1', columns => '{columns}')", table.path());
+        // Files of less than a batch are compared row by row.
+        let in_batches_of = async |rows| {
+            let ctx = session_with(config().with_batch_size(rows), RuntimeEnvBuilder::new());
+            run(&ctx, &query).await
+        };
+        let (found, expected) = (in_batches_of(16).await, in_batches_of(1000).await);
+        assert_eq!(found.rows(), expected.rows(), "seed {seed}");
+        in_equal_pages += found.metric("rows_in_equal_pages");
+    }
+    assert!(in_equal_pages > 1000, "{in_equal_pages}");
 }

@@ -31,6 +31,7 @@ pub struct Layout {
     pub page_rows: usize,
     pub compression: Compression,
     pub dictionaries: bool,
+    pub bloom_filters: bool,
     /// A rewrite pools the rows of all its files, rather than copying file by file.
     pub merge_files: bool,
     /// A rewrite shuffles its rows with this seed.
@@ -49,6 +50,7 @@ impl Default for Layout {
             page_rows: 20_000,
             compression: Compression::UNCOMPRESSED,
             dictionaries: true,
+            bloom_filters: false,
             merge_files: false,
             shuffle: None,
             most_manifests: 100,
@@ -111,6 +113,7 @@ pub(super) fn write_parquet(
     let properties = WriterProperties::builder()
         .set_compression(layout.compression)
         .set_dictionary_enabled(layout.dictionaries)
+        .set_bloom_filter_enabled(layout.bloom_filters)
         .set_max_row_group_row_count(Some(layout.row_group_rows))
         .set_data_page_row_count_limit(layout.page_rows)
         .set_write_batch_size(layout.page_rows.min(1000))

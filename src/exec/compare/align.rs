@@ -165,7 +165,7 @@ impl Aligner {
 }
 
 /// Which of `count` rows are equal in every pair of an old and a new column.
-fn equal_rows(
+pub(crate) fn equal_rows(
     columns: impl Iterator<Item = Result<(ArrayRef, ArrayRef)>>,
     count: usize,
 ) -> Result<BooleanBuffer> {

@@ -17,7 +17,7 @@ mod keys;
 mod pair;
 mod sketch;
 
-pub(super) use align::Aligner;
+pub(super) use align::{Aligner, equal_rows};
 pub(super) use bloom_filter::BloomFilter;
 pub(super) use buckets::Buckets;
 pub(super) use cancel::cancel;

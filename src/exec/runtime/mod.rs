@@ -4,6 +4,6 @@ mod resources;
 mod scatter;
 mod spill;
 
-pub(super) use resources::{Cores, Resources, parallelism};
+pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
 pub(super) use scatter::Scatter;
 pub(super) use spill::{SpillBuffer, SpillBuffers};

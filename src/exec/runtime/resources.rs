@@ -21,7 +21,7 @@ const MIN_PARTITION_BYTES: usize = 64 << 20;
 /// A buffer spills past this size, however large the pool is.
 const MAX_SHARE_BYTES: usize = 256 << 20;
 
-fn memory_limit(context: &TaskContext) -> usize {
+pub(crate) fn memory_limit(context: &TaskContext) -> usize {
     match context.memory_pool().memory_limit() {
         MemoryLimit::Finite(bytes) => bytes,
         MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,

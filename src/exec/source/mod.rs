@@ -9,6 +9,7 @@ mod read_spec;
 mod rewrite;
 mod rows;
 mod step_source;
+mod twins;
 mod unmatched;
 
 pub(crate) use kept::FollowerCache;

@@ -13,6 +13,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::rows::{FileRows, RowSource};
+use super::twins::settle_twins;
 use super::unmatched::{Candidates, InputId, Unmatched};
 use crate::exec::compare::Aligner;
 use crate::exec::runtime::SpillBuffer;
@@ -40,6 +41,7 @@ pub(super) async fn read_side_by_side(
     let expected = files.deletes.iter().chain(&files.inserts).map(|file| file.rows.expected());
     let expected = expected.fold(0, u64::saturating_add);
     let unmatched = Arc::new(Unmatched::new(source, carried, expected, work.is_compaction));
+    settle_twins(source, &mut files, &unmatched).await?;
 
     let is_large = |file: &BoundedRows| file.rows.expected() >= source.resources.batch_size as u64;
     let large = Sides::from_fn(|side| {

@@ -94,17 +94,22 @@ impl RowSource {
 
     pub(super) fn read(&self, FileRows { file, rows }: FileRows, spec: &Arc<ReadSpec>) -> Batches {
         let (spec, selection) = (spec.clone(), spec.selection.clone());
-        let mut batches = match &self.follower_cache {
+        let batches = match &self.follower_cache {
             _ if rows.is_none() => return stream::empty().boxed(),
             Some(cache) => cache.scan(&self.reader, file, rows, selection),
             None => self.reader.scan(file, rows, selection),
         };
+        self.timed(batches).map(move |batch| spec.apply(batch?)).boxed()
+    }
+
+    /// Counts the time that `batches` take to decode.
+    pub(super) fn timed(&self, mut batches: Batches) -> Batches {
         let time = self.resources.metrics.decode_time.clone();
         let timed = stream::poll_fn(move |context| {
             let _timer = time.timer();
             batches.poll_next_unpin(context)
         });
-        timed.map(move |batch| spec.apply(batch?)).boxed()
+        timed.boxed()
     }
 
     /// `files`, which are changes of `side` as they stand.

@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -17,7 +16,7 @@ use itertools::Itertools;
 
 use super::footer::ParquetFile;
 use crate::format::scan::Scan;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, spawn};
 
 /// How a store likes to be read. Remote ones want few, large requests, several at a time.
 struct Pace {
@@ -196,12 +195,8 @@ impl Fetcher {
         }
         let fetch = window.fetch(self.file.clone(), Arc::new(reservation));
         // The first in line is awaited at once, and needs no task.
-        self.fetches.push_back(if self.fetches.is_empty() {
-            fetch.boxed()
-        } else {
-            let ended = |error| Error::bug(format!("a fetch ended early: {error}"));
-            SpawnedTask::spawn(fetch).map(move |joined| joined.map_err(ended)?).boxed()
-        });
+        let is_first = self.fetches.is_empty();
+        self.fetches.push_back(if is_first { fetch.boxed() } else { spawn(fetch).boxed() });
     }
 }
 

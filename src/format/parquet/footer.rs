@@ -250,10 +250,7 @@ impl ParquetFile {
                 {
                     return Err(self.corrupt("its page index is misplaced or too large"));
                 }
-                let bytes = match self.tail.get(&range) {
-                    Some(bytes) => bytes,
-                    None => self.files.read_range(&self.location, range.clone()).await?,
-                };
+                let bytes = self.bytes(range.clone()).await?;
                 self.decode(|| decoder.push_range(range, bytes))?;
             }
         }
@@ -270,6 +267,14 @@ impl ParquetFile {
     /// The bytes in `range`, if they came with the footer.
     pub fn already_fetched(&self, range: &Range<u64>) -> Option<Bytes> {
         self.tail.get(range)
+    }
+
+    /// The bytes in `range`, which are fetched unless they came with the footer.
+    pub async fn bytes(&self, range: Range<u64>) -> Result<Bytes> {
+        match self.tail.get(&range) {
+            Some(bytes) => Ok(bytes),
+            None => self.files.read_range(&self.location, range).await,
+        }
     }
 
     /// The stored size of all its pages.

@@ -1,10 +1,13 @@
 //! Parquet files.
 //!
-//! `open` chooses the rows, by the footer's `statistics`. `fetch` brings their pages' bytes, each
-//! `chunk` unpacks its pages, and `decode` turns them into batches of a size that fits in memory.
+//! `open` chooses the rows, by the footer's `statistics` and `bloom` filters. `fetch` brings their
+//! pages' bytes, each `chunk` unpacks its pages, and `decode` turns them into batches of a size
+//! that fits in memory.
 
+mod bloom;
 mod chunk;
 mod decode;
+mod equal_pages;
 mod fetch;
 mod footer;
 mod open;
@@ -13,4 +16,6 @@ mod page_queue;
 mod statistics;
 mod thrift;
 
+pub(crate) use equal_pages::SharedValues;
+pub(super) use equal_pages::shared_values;
 pub(super) use open::open;

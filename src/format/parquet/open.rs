@@ -12,6 +12,7 @@ use parquet::basic::Type as Physical;
 use parquet::schema::types::SchemaDescriptor;
 use roaring::RoaringBitmap;
 
+use super::bloom;
 use super::decode::decode;
 use super::footer::ParquetFile;
 use super::statistics::Pruner;
@@ -55,6 +56,8 @@ pub(in crate::format) async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFil
             pruner.drop_pages(&file, at, group, &mut rows)?;
         }
         metrics.page_rows_skipped.add((before - rows.len()) as usize);
+        let groups = holding(&rows);
+        bloom::drop_row_groups(&file, pruner.test, &binding, &groups, &mut rows).await?;
     }
 
     let groups = if binding.leaves.is_empty() { Vec::new() } else { holding(&rows) };

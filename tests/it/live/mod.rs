@@ -4,6 +4,7 @@
 
 mod catalogs;
 pub mod command;
+mod costs;
 mod encoding;
 mod faults;
 mod following;

@@ -29,7 +29,7 @@ fn feed(location: &str) -> ChangeFeed {
 }
 
 /// The events up to the stream's end or its next idle poll, and the last cursor among them.
-async fn drain(events: &mut Events) -> Result<(String, Option<Cursor>)> {
+pub async fn drain(events: &mut Events) -> Result<(String, Option<Cursor>)> {
     let (mut seen, mut last) = (Vec::new(), None);
     while let Some(event) = events.try_next().await? {
         seen.push(match event {
@@ -48,7 +48,7 @@ async fn drain(events: &mut Events) -> Result<(String, Option<Cursor>)> {
 }
 
 /// A session whose `s3://bucket/table` is `table`, except where `fails`.
-fn through_store(
+pub fn through_store(
     table: &TestTable,
     fails: impl Fn(&Request) -> bool + Send + Sync + 'static,
 ) -> (SessionContext, Server) {

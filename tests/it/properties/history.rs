@@ -251,7 +251,7 @@ impl History {
     }
 
     /// Equality deletes, at times with inserts, and with a delete that also hits those.
-    fn delete_keys(&mut self, rng: &mut StdRng) {
+    pub fn delete_keys(&mut self, rng: &mut StdRng) {
         let keys: [&[&str]; 5] =
             [&["id"], &["id"], &["id"], &["id", "country"], &["name", "amount"]];
         let key = *keys.choose(rng).unwrap();

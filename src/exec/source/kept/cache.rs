@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use async_stream::try_stream;
+use datafusion::execution::TaskContext;
 use foldhash::HashSet;
 use futures::TryStreamExt;
 use iceberg::spec::NestedFieldRef;
@@ -18,7 +19,7 @@ use super::disk_values::{Disk, DiskValues};
 use super::kept_rows::KeptRows;
 use super::key_index::{Entry, KeyIndex};
 use crate::exec::compare::Key;
-use crate::exec::runtime::Resources;
+use crate::exec::runtime::{Resources, memory_limit};
 use crate::exec::source::file_id::FileId;
 use crate::exec::source::position_deletes::positions_cache;
 use crate::format::{Batches, FileReader, RowSet, Selection};
@@ -53,12 +54,12 @@ pub(crate) struct Keeper {
 }
 
 impl FollowerCache {
-    /// A cache of up to `disk_bytes` on disk, for a session with a pool of `pool_bytes`.
-    pub fn new(disk_bytes: u64, pool_bytes: usize) -> Self {
+    /// A cache of up to `disk_bytes` on disk, for queries that run in `context`.
+    pub fn new(disk_bytes: u64, context: &TaskContext) -> Self {
         Self {
             positions: positions_cache(),
             disk: Disk::new(disk_bytes),
-            index_memory: Budget::new(MOST_INDEX_BYTES.min(pool_bytes as u64 / 4)),
+            index_memory: Budget::new(MOST_INDEX_BYTES.min(memory_limit(context) as u64 / 4)),
             indexes: Mutex::default(),
             rows: Mutex::default(),
             key_hasher: Default::default(),

@@ -1,0 +1,70 @@
+//! What a stream asks of the store, and when.
+
+use std::time::Duration;
+
+use datafusion_iceberg_changes::{ChangeFeed, ChangesOptions, FeedEvent, TableSource};
+use futures::TryStreamExt;
+
+use super::replica::insert;
+use super::stream::{drain, through_store};
+use crate::harness::session;
+use crate::support::{TestTable, orders};
+
+/// How often a follower with this cache asks for the first data file, to give a second upsert.
+async fn reads_of_old_rows(disk_cache: u64) -> usize {
+    let mut table = TestTable::new(2, orders());
+    table.append(&table.generate(0..1000, &["i"]));
+    let first_file = table.stored_files().into_iter().find(|path| path.ends_with(".parquet"));
+    let first_file = first_file.unwrap().rsplit('/').next().unwrap().to_owned();
+    let (ctx, store) = through_store(&table, |_| false);
+    let mut events = ChangeFeed::new(TableSource::path("s3://bucket/table"), ChangesOptions::new())
+        .with_from("main")
+        .with_follow(Duration::from_millis(1))
+        .with_disk_cache(disk_cache)
+        .stream(&ctx);
+    drain(&mut events).await.unwrap();
+    let mut requests_before = 0;
+    for id in [7, 900] {
+        requests_before = store.requests().len();
+        let row = table.generate(id..id + 1, &["i", "'new'"]);
+        table.commit(|commit| commit.upsert(&["id"], &row));
+        assert_eq!(drain(&mut events).await.unwrap().0, format!("[ DELETE {id} INSERT {id} ]"));
+    }
+    let requests = store.requests();
+    requests[requests_before..]
+        .iter()
+        .filter(|request| request.target.contains(&first_file))
+        .count()
+}
+
+#[tokio::test]
+async fn a_follower_finds_the_rows_of_an_upsert_in_its_cache() {
+    assert_eq!(reads_of_old_rows(1 << 20).await, 0);
+    assert!(reads_of_old_rows(0).await > 0);
+}
+
+#[tokio::test]
+async fn the_first_steps_of_a_long_window_do_not_wait_for_its_last_manifests() {
+    let mut table = TestTable::new(2, orders());
+    (0..69).for_each(|id| _ = insert(&mut table, id));
+    let earlier = table.stored_files();
+    insert(&mut table, 69);
+    let feed = ChangeFeed::new(TableSource::path(table.path()), ChangesOptions::new());
+
+    let events: Vec<_> = feed.clone().stream(&session()).try_collect().await.unwrap();
+    let left = events.iter().filter_map(|event| match event {
+        FeedEvent::Begin(step) => Some(step.steps_left),
+        _ => None,
+    });
+    assert!(left.eq((0..70).rev()));
+
+    let is_last_manifest =
+        |path: &String| path.ends_with("manifest.avro") && !earlier.contains(path);
+    let manifest = table.stored_files().into_iter().find(is_last_manifest).unwrap();
+    std::fs::write(manifest, "damaged").unwrap();
+    let (mut events, mut steps) = (feed.stream(&session()), 0);
+    while let Ok(event) = events.try_next().await {
+        steps += usize::from(matches!(event.unwrap(), FeedEvent::End(_)));
+    }
+    assert_eq!(steps, 8);
+}
