@@ -24,6 +24,10 @@ impl CatalogTable {
         CatalogTable { catalog, ident, advice, last: Mutex::default() }
     }
 
+    pub fn ident(&self) -> &TableIdent {
+        &self.ident
+    }
+
     pub fn is_same_as(&self, other: &CatalogTable) -> bool {
         self.catalog.address == other.catalog.address && self.ident == other.ident
     }

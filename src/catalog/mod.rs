@@ -35,3 +35,5 @@ pub use resolver::TableResolver;
 #[cfg(feature = "lake-catalog")]
 pub(crate) use source::GuessVersions;
 pub use source::TableSource;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use sql::{Address, DatabaseKind, is_lasting};

@@ -1,5 +1,6 @@
 //! A table that is named by the path or URL of its folder or of a metadata file.
 
+use std::path::MAIN_SEPARATOR;
 use std::sync::Arc;
 
 use datafusion::execution::object_store::ObjectStoreRegistry;
@@ -40,6 +41,22 @@ impl PathTable {
     pub fn is_metadata_file(&self) -> bool {
         let typed = self.typed.trim_end_matches('/');
         typed.ends_with(".json") || typed.ends_with(".json.gz")
+    }
+
+    /// The table's own folder, whether that, the folder of its metadata or a file there was typed.
+    pub fn folder(&self) -> Result<String> {
+        let location = absolute_location(&self.typed)?;
+        let mut folder = location.as_str();
+        if self.is_metadata_file() {
+            folder = folder.rsplit_once(['/', MAIN_SEPARATOR]).map_or(folder, |(parent, _)| parent);
+        }
+        let parent = folder.strip_suffix("metadata");
+        let parent = parent.and_then(|parent| parent.strip_suffix(['/', MAIN_SEPARATOR]));
+        Ok(parent.unwrap_or(folder).to_owned())
+    }
+
+    pub fn typed(&self) -> &str {
+        &self.typed
     }
 
     pub fn is_same_as(&self, other: &PathTable) -> bool {

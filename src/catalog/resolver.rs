@@ -137,7 +137,7 @@ impl TableResolver {
             ident.ok_or_else(|| Error::invalid(format!("{name} is not like NAMESPACE.TABLE")))?;
         let misspelt = first_of_three.filter(|first| self.is_slip_for_a_catalog(first));
         let advice = misspelt.map(|first| self.unknown_catalog(first).to_string());
-        Ok(TableSource::catalog_with_advice(catalog, ident, advice))
+        Ok(TableSource::catalog_with_advice(catalog, ident, advice).with_catalog_name(catalog_name))
     }
 
     /// The tables of [`Self::with_table`].

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use datafusion::catalog::Session;
 use iceberg::TableIdent;
 use iceberg::table::Table;
+use itertools::Itertools;
 use tokio::sync::OnceCell;
 
 use super::catalog_table::{CatalogTable, Version};
@@ -28,6 +29,7 @@ pub struct TableSource {
     name: String,
     origin: Arc<Origin>,
     guess_version: bool,
+    catalog_name: Option<String>,
 }
 
 enum Origin {
@@ -45,7 +47,7 @@ pub(crate) struct GuessVersions;
 
 impl TableSource {
     fn new(name: String, origin: Origin) -> Self {
-        Self { name, origin: Arc::new(origin), guess_version: false }
+        Self { name, origin: Arc::new(origin), guess_version: false, catalog_name: None }
     }
 
     /// A table's folder or metadata file, read through the session's object stores.
@@ -86,6 +88,44 @@ impl TableSource {
     /// The name used in errors and plans.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// A name that is the same however the table was named, and from whichever folder: the
+    /// absolute location of its folder, or `CATALOG.NAMESPACE.TABLE` as far as that is known.
+    pub fn full_name(&self) -> Result<String> {
+        match &*self.origin {
+            Origin::Path(table) => table.folder().map_err(|error| error.in_table(&self.name)),
+            Origin::Catalog(table) => {
+                let ident = table.ident();
+                let parts =
+                    self.catalog_name.iter().chain(ident.namespace.iter()).chain([&ident.name]);
+                let quoted = |part: &String| {
+                    if part.contains('.') { format!("\"{part}\"") } else { part.clone() }
+                };
+                Ok(parts.map(quoted).join("."))
+            }
+            _ => Ok(self.name.clone()),
+        }
+    }
+
+    /// The table's name without its namespace or its path.
+    pub fn short_name(&self) -> Result<String> {
+        let last = |name: &str, separators: &[char]| {
+            name.rsplit(separators).next().unwrap_or(name).to_owned()
+        };
+        Ok(match &*self.origin {
+            Origin::Path(table) if table.typed() == self.name => {
+                last(&self.full_name()?, &['/', std::path::MAIN_SEPARATOR])
+            }
+            Origin::Catalog(table) => table.ident().name.clone(),
+            _ => last(&self.name, &['.', '/']),
+        })
+    }
+
+    #[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
+    pub(super) fn with_catalog_name(mut self, name: &str) -> Self {
+        self.catalog_name = Some(name.to_lowercase());
+        self
     }
 
     /// Sets the name used in errors and plans.

@@ -65,6 +65,12 @@ pub struct ReadArgs {
     /// Retries in a row after a store or catalog failure [default: 5, or 20 with --follow]
     #[arg(long, value_name = "N")]
     pub retries: Option<usize>,
+    /// Retry a failing --exec command too
+    #[arg(long, requires = "exec")]
+    pub retry_exec: bool,
+    /// Serve metrics for Prometheus, as at 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics: Option<String>,
     /// [default: table on a terminal, else jsonl]
     #[arg(long, ignore_case = true, value_parser = format())]
     pub format: Option<OutputFormat>,
@@ -168,7 +174,7 @@ fn pairs<'a>(arguments: &'a [String], usage: &str) -> Result<Vec<(&'a str, &'a s
     pairs.ok_or_else(|| Failure::WrongFlags(usage.to_owned()))
 }
 
-fn format() -> impl TypedValueParser<Value = OutputFormat> {
+pub(super) fn format() -> impl TypedValueParser<Value = OutputFormat> {
     let described = |format: &OutputFormat| {
         let value = PossibleValue::new(format.name());
         match format {
@@ -180,6 +186,8 @@ fn format() -> impl TypedValueParser<Value = OutputFormat> {
             OutputFormat::Arrow => value.help("An Arrow IPC stream"),
             OutputFormat::Parquet => value.help("One Parquet file"),
             OutputFormat::Diff => value.help("Events in red and green, for `read --events`"),
+            OutputFormat::Debezium => value.help("Events in Debezium's JSON envelope, for `read`"),
+            OutputFormat::DebeziumKeyed => value.help("The same after a key and a tab, for kcat"),
         }
     };
     PossibleValuesParser::new(OutputFormat::ALL.iter().map(described))
@@ -207,13 +215,14 @@ fn size_or_zero(text: &str) -> Result<usize, &'static str> {
     if text == "0" { Ok(0) } else { size(text) }
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = quantity(text).and_then(|(number, unit)| {
         let seconds = match unit.as_str() {
             "ms" => 0.001,
             "" | "s" => 1.0,
             "m" | "min" => 60.0,
             "h" => 3600.0,
+            "d" => 86_400.0,
             _ => return None,
         };
         Duration::try_from_secs_f64(number * seconds).ok()

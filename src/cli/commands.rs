@@ -3,12 +3,15 @@
 use clap::{Parser, Subcommand};
 
 use crate::cli::args::{LogArgs, ReadArgs, SqlArgs};
+use crate::cli::logging::LogFormat;
+use crate::cli::sync_args::{StatusArgs, SyncArgs};
 
 const EXAMPLES: &str = "\
 Examples:
   iceberg-changes log ./warehouse/shop/orders
   iceberg-changes read ./warehouse/shop/orders --from main~1 --events --key id --format diff
   iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
+  iceberg-changes sync prod.shop.orders postgresql://app@db/shop --follow
   iceberg-changes sql \"SELECT * FROM changes('t', 'main~3')\" --table t=s3://lake/shop/orders
 
 Exit codes: 0 done, 1 error, 2 wrong flags, 3 needs full reload, 4 the schema changed.";
@@ -28,6 +31,20 @@ Examples:
 
 A bound is a snapshot id, a branch or tag, main~2, seq:41 or a time (UTC unless zoned).";
 
+const SYNC_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes sync prod.shop.orders prod.shop.customers postgresql://app@db/shop --follow
+  iceberg-changes sync ./orders sqlite:///replica.db --key id --filter \"country = 'SE'\"
+  iceberg-changes sync ./orders sqlite:///replica.db --verify
+
+At every moment, a reader of the database sees exactly some committed state of each table.
+Other users can see arguments, so keep a password in PGPASSWORD or ~/.pgpass.";
+
+const STATUS_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes status postgresql://app@db/shop --max-lag 10m
+  iceberg-changes status --cursor orders.json";
+
 const LOG_EXAMPLES: &str = "\
 Examples:
   iceberg-changes log ./orders
@@ -39,6 +56,19 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// The format of stderr; `read` then logs each step, as `sync` and --follow always do
+    #[arg(long, global = true, value_name = "text|json", hide_possible_values = true)]
+    pub log_format: Option<LogFormat>,
+}
+
+impl Cli {
+    pub fn logs_steps(&self) -> bool {
+        match &self.command {
+            Command::Sync(_) => true,
+            Command::Read(args) => args.follow || self.log_format.is_some(),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -55,6 +85,12 @@ pub enum Command {
     /// Write a table's changes in apply order, once or as they are committed
     #[command(after_help = READ_EXAMPLES)]
     Read(Box<ReadArgs>),
+    /// Keep tables of PostgreSQL or SQLite equal to Iceberg tables, exactly once
+    #[command(after_help = SYNC_EXAMPLES)]
+    Sync(Box<SyncArgs>),
+    /// Show how far a database's replicas, or a cursor file, are behind
+    #[command(after_help = STATUS_EXAMPLES)]
+    Status(StatusArgs),
     /// List a table's snapshots, newest first
     #[command(after_help = LOG_EXAMPLES)]
     Log(LogArgs),

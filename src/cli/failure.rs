@@ -1,11 +1,13 @@
 //! Why a command did not finish: one plain message, and an exit code.
 
 use std::any::Any;
-use std::io::{self, Write};
+use std::io;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
-use datafusion_iceberg_changes::{Error, escape_controls};
+use datafusion_iceberg_changes::Error;
+
+use crate::cli::logging::print_error;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -26,6 +28,16 @@ impl Failure {
         Failure::Error(format!("internal error ({text}); please report it"))
     }
 
+    pub fn message(&self) -> &str {
+        match self {
+            Failure::Error(message)
+            | Failure::WrongFlags(message)
+            | Failure::NeedsFullReload(message)
+            | Failure::SchemaChanged(message) => message,
+            Failure::ClosedPipe => "stdout was closed",
+        }
+    }
+
     /// Prints the message, and returns the exit code.
     pub fn report(self) -> u8 {
         let (code, message) = match self {
@@ -35,7 +47,7 @@ impl Failure {
             Failure::NeedsFullReload(message) => (3, message),
             Failure::SchemaChanged(message) => (4, message),
         };
-        writeln!(io::stderr(), "error: {}", escape_controls(&message, &['\n'])).ok();
+        print_error(&message);
         code
     }
 }

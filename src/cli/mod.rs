@@ -6,22 +6,23 @@ mod cluster;
 mod commands;
 mod failure;
 mod log;
+mod logging;
+mod monitor;
 mod progress;
 mod query;
 mod read;
 mod session;
 mod signals;
+mod status;
 mod stdout;
+mod sync;
+mod sync_args;
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 pub use session::default_memory_limit;
 
@@ -33,7 +34,7 @@ use failure::{Failure, Result};
 /// This is a program's whole `main`: it takes over logging, signals and panics, and may exit.
 pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = Cli::parse_from(args);
-    log_to_stderr();
+    logging::log_to_stderr(cli.log_format.unwrap_or_default(), cli.logs_steps());
     // The library turns a decoder's panic on a corrupt file into an error, which is printed once.
     std::panic::set_hook(Box::new(|panic| {
         tracing::debug!(location = panic.location().map(ToString::to_string), "unwinding");
@@ -49,7 +50,7 @@ pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
 fn run(command: Command) -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     // Each thread that reads a local file keeps a heap of its own. Servers block theirs for longer.
-    if matches!(command, Command::Sql { .. } | Command::Read(_)) {
+    if matches!(command, Command::Sql { .. } | Command::Read(_) | Command::Sync(_)) {
         runtime.max_blocking_threads(2 * std::thread::available_parallelism()?.get().max(2));
     }
     let runtime = runtime.enable_all().build()?;
@@ -61,6 +62,8 @@ fn run(command: Command) -> Result<()> {
         } => runtime.block_on(cluster::sql::run(&scheduler, partitions, &args)),
         Command::Sql { args, .. } => runtime.block_on(query::run(args)),
         Command::Read(args) => runtime.block_on(read::run(*args)),
+        Command::Sync(args) => runtime.block_on(sync::run(*args)),
+        Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Log(args) => runtime.block_on(log::run(args)),
         #[cfg(feature = "ballista")]
         Command::Scheduler(args) => runtime.block_on(cluster::scheduler::run(args)),
@@ -70,24 +73,4 @@ fn run(command: Command) -> Result<()> {
     // Dropping the tasks removes their spill files.
     runtime.shutdown_timeout(Duration::from_secs(2));
     outcome
-}
-
-/// Logs our own warnings, or what `RUST_LOG` asks for.
-fn log_to_stderr() {
-    let asked = std::env::var("RUST_LOG").ok().filter(|targets| !targets.is_empty());
-    let targets = asked
-        .and_then(|targets| targets.parse().ok())
-        .unwrap_or_else(|| Targets::new().with_target("datafusion_iceberg_changes", Level::WARN));
-    let terminal = std::io::stderr().is_terminal();
-    let stderr = move || {
-        let mut stderr = std::io::stderr();
-        if terminal {
-            // Takes the line from the progress display.
-            stderr.write_all(b"\r\x1b[2K").ok();
-        }
-        stderr
-    };
-    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_ansi(false);
-    let lines = lines.with_target(false).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(targets).init();
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use datafusion::prelude::SessionConfig;
 use datafusion_iceberg_changes::{
     Bound, CacheBudgets, Caches, ChangeFeed, CommandSink, CursorFile, Delivery, Ending, Error,
-    SchemaChange, Sink, StdoutSink,
+    OutputFormat, SchemaChange, Sink, StdoutSink, TableSource,
 };
 
 use crate::cli::args::ReadArgs;
 use crate::cli::failure::{Failure, Result};
+use crate::cli::monitor::Monitor;
 use crate::cli::progress::{Progress, WithProgress};
 use crate::cli::{session, signals, stdout};
 
@@ -23,20 +24,30 @@ const CACHES: CacheBudgets = CacheBudgets {
     footers: 4 << 20,
 };
 
-pub async fn run(args: ReadArgs) -> Result<()> {
+pub fn config() -> SessionConfig {
+    SessionConfig::new().with_extension(Arc::new(Caches::new(CACHES)))
+}
+
+pub async fn run(mut args: ReadArgs) -> Result<()> {
+    args.feed.events |= args.format.is_some_and(OutputFormat::is_debezium);
     if args.exec.as_ref().is_some_and(|command| command.trim().is_empty()) {
         return Err(Failure::WrongFlags("--exec has no command".to_owned()));
     }
     let style = stdout::style();
     let is_for_terminal = style.on_terminal && args.exec.is_none();
     let format = stdout::choose_format(args.format, is_for_terminal, args.feed.events)?;
-    let config = SessionConfig::new().with_extension(Arc::new(Caches::new(CACHES)));
-    let ctx = session::context(&args.session, config)?;
-    let feed = feed(&args)?;
+    let ctx = session::context(&args.session, config())?;
+    let source = session::source(&args.session, &args.table)?;
+    let feed = feed(&args, source.clone())?;
+    let monitor = Monitor::start(args.metrics.as_deref()).await?;
 
     let cursor = args.cursor.as_ref().map(CursorFile::open).transpose()?;
+    let cursor = cursor.map(|file| file.with_source(&source, &bound(args.to.as_deref())));
     let cursor_path = cursor.as_ref().map(|file| file.path().to_owned());
     let sink: Box<dyn Sink> = match &args.exec {
+        Some(command) if args.retry_exec => {
+            Box::new(CommandSink::new(command, format, cursor)?.with_retryable_failures())
+        }
         Some(command) => Box::new(CommandSink::new(command, format, cursor)?),
         None if args.follow => {
             Box::new(StdoutSink::new(format, style, cursor)?.with_flush_after_each_step())
@@ -44,7 +55,11 @@ pub async fn run(args: ReadArgs) -> Result<()> {
         None => Box::new(StdoutSink::new(format, style, cursor)?),
     };
     let progress = Progress::new(style.on_terminal || args.exec.is_some());
-    let delivery = Delivery::new(feed).with_stop(signals::stop_at_boundary(&ctx)?);
+    let delivery = Delivery::new(feed)
+        .with_stop(signals::stop_at_boundary(&ctx)?)
+        .with_sink_retries(retries(&args))
+        .with_reports(monitor.commits_of(source.name()))
+        .with_idle_reports(monitor.idle_polls_of(source.name()));
     let mut sink = WithProgress { sink, progress };
     match delivery.run(&ctx, &mut sink).await {
         Ok(Ending::Stopped) if !args.follow => Err(Failure::Error(
@@ -58,17 +73,21 @@ pub async fn run(args: ReadArgs) -> Result<()> {
     }
 }
 
-fn feed(args: &ReadArgs) -> Result<ChangeFeed> {
-    let bound = |text: &Option<String>| {
-        Bound::from(text.as_deref().filter(|text| !text.eq_ignore_ascii_case("null")))
-    };
-    let retries = args.retries.unwrap_or(if args.follow { 20 } else { 5 });
-    let feed = ChangeFeed::new(session::source(&args.session, &args.table)?, args.feed.options()?)
-        .with_from(bound(&args.from))
-        .with_to(bound(&args.to))
+pub fn bound(text: Option<&str>) -> Bound {
+    Bound::from(text.filter(|text| !text.eq_ignore_ascii_case("null")))
+}
+
+fn retries(args: &ReadArgs) -> usize {
+    args.retries.unwrap_or(if args.follow { 20 } else { 5 })
+}
+
+fn feed(args: &ReadArgs, source: TableSource) -> Result<ChangeFeed> {
+    let feed = ChangeFeed::new(source, args.feed.options()?)
+        .with_from(bound(args.from.as_deref()))
+        .with_to(bound(args.to.as_deref()))
         .with_accepted_schema(args.accept_schema.unwrap_or_default())
         .with_disk_cache(args.disk_cache as u64)
-        .with_retries(retries, Duration::from_millis(250));
+        .with_retries(retries(args), Duration::from_millis(250));
     Ok(if args.follow { feed.with_follow(args.poll_interval) } else { feed })
 }
 

@@ -26,6 +26,9 @@ pub fn choose_format(
         Some(OutputFormat::Diff) if !of_events => {
             Err(Failure::WrongFlags("--format diff needs `read --events`".to_owned()))
         }
+        Some(format) if format.is_debezium() && !of_events => {
+            Err(Failure::WrongFlags(format!("--format {format} is only for `read`")))
+        }
         Some(format) if format.is_binary() && on_terminal => Err(Failure::WrongFlags(format!(
             "--format {format} is binary; redirect it to a file or pipe"
         ))),

@@ -48,6 +48,11 @@ pub struct ChangeFeed {
     pub(crate) accepted_schema: AcceptSchema,
     pub(crate) may_discard: bool,
     pub(crate) may_reload: bool,
+    /// Whether the first step is a reload, even from a cursor.
+    pub(crate) must_reload: bool,
+    pub(crate) is_for_replica: bool,
+    /// The schema of the rows, in place of that of `to`.
+    pub(crate) pinned_schema_id: Option<i32>,
     /// The `_change_ordinal` of the first step.
     pub(crate) first_ordinal: i32,
 }
@@ -69,6 +74,9 @@ impl ChangeFeed {
             accepted_schema: AcceptSchema::default(),
             may_discard: false,
             may_reload: false,
+            must_reload: false,
+            is_for_replica: false,
+            pinned_schema_id: None,
             first_ordinal: 0,
         }
     }
@@ -144,6 +152,23 @@ impl ChangeFeed {
     pub fn with_reloads(mut self) -> Self {
         self.may_reload = true;
         self
+    }
+
+    /// For a replica that goes by field id, and needs only the state at the end of each window.
+    ///
+    /// Steps are then netted where that is cheaper, and never paired. A delete may be the key
+    /// alone, and a new schema gets a step even if no commit follows.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn for_replica(mut self) -> Self {
+        self.is_for_replica = true;
+        self.with_reloads().with_accepted_schema(AcceptSchema::ByFieldId)
+    }
+
+    /// All the rows that a replica at `cursor` holds, in its schema, as one step.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn state_at(mut self, cursor: &Cursor) -> Self {
+        (self.must_reload, self.pinned_schema_id) = (true, Some(cursor.schema_id));
+        self.for_replica().with_cursor(cursor.clone()).with_to(cursor.snapshot_id)
     }
 
     /// The waits before `times` retries in a row.

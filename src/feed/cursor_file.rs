@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
-use crate::model::{Error, Result};
+use crate::catalog::TableSource;
+use crate::model::{Bound, Error, Result};
 
 /// Far more than any cursor takes.
 const MOST_BYTES: u64 = 1 << 20;
@@ -24,13 +25,24 @@ pub struct CursorFile {
     path: PathBuf,
     cursor: Option<Cursor>,
     unfinished: Option<Cursor>,
+    source: Option<String>,
+    branch: Option<String>,
     _lock: File,
 }
 
-#[derive(Serialize, Deserialize)]
-struct CursorJson {
+/// What a [`CursorFile`] holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StoredCursor {
+    /// Where the reader is.
     #[serde(flatten)]
-    cursor: Cursor,
+    pub cursor: Cursor,
+    /// The [full name](TableSource::full_name) of its table, if the reader stored it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// What its `to` named, which may be a branch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub branch: Option<String>,
     /// The snapshot of the cursor that this one replaces.
     previous_snapshot_id: Option<i64>,
 }
@@ -57,7 +69,22 @@ impl CursorFile {
         let at = cursor.as_ref().and_then(|cursor| cursor.snapshot_id);
         // One that follows another cursor is left from before the file was removed or replaced.
         let next = read(&sibling(&path, "next"))?.filter(|next| next.previous_snapshot_id == at);
-        Ok(CursorFile { path, cursor, unfinished: next.map(|next| next.cursor), _lock: lock })
+        let unfinished = next.map(|next| next.cursor);
+        Ok(CursorFile { path, cursor, unfinished, source: None, branch: None, _lock: lock })
+    }
+
+    /// Stores with each cursor what it follows, so that its [`Lag`](crate::Lag) can be found.
+    pub fn with_source(mut self, source: &TableSource, to: &Bound) -> Self {
+        self.source = source.full_name().ok();
+        if let Bound::Named(branch) = to {
+            self.branch = Some(branch.clone());
+        }
+        self
+    }
+
+    /// Reads `path` without locking it, so its reader may be running.
+    pub fn peek(path: &Path) -> Result<StoredCursor> {
+        read(path)?.ok_or_else(|| Error::invalid(format!("there is no cursor {}", path.display())))
     }
 
     /// The file's path.
@@ -79,7 +106,8 @@ impl CursorFile {
     /// Records that the step that leads to `next` is about to be delivered.
     pub fn begin(&mut self, next: &Cursor) -> Result<()> {
         let previous_snapshot_id = self.cursor.as_ref().and_then(|cursor| cursor.snapshot_id);
-        let stored = CursorJson { cursor: next.clone(), previous_snapshot_id };
+        let (source, branch) = (self.source.clone(), self.branch.clone());
+        let stored = StoredCursor { cursor: next.clone(), source, branch, previous_snapshot_id };
         let draft = sibling(&self.path, "draft");
         let write = || {
             let mut json = serde_json::to_vec_pretty(&stored)?;
@@ -123,7 +151,7 @@ fn sync_folder_of(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> Result<Option<CursorJson>> {
+fn read(path: &Path) -> Result<Option<StoredCursor>> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -36,6 +36,8 @@ pub enum FeedEvent {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FeedStep {
+    /// The table's [name](crate::TableSource::name).
+    pub table: String,
     /// The schema of its rows, which follows the table's from one step to the next. The table's
     /// fields, at every depth, have their id in the metadata key `PARQUET:field_id`.
     pub schema: SchemaRef,

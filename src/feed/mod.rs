@@ -4,14 +4,17 @@ mod change_feed;
 mod cursor;
 mod cursor_file;
 mod event;
+mod lag;
 mod option_names;
 mod parts;
 mod reader;
+mod replica_reading;
 mod resume;
 mod schema_changes;
 
 pub use change_feed::ChangeFeed;
 pub use cursor::Cursor;
-pub use cursor_file::CursorFile;
+pub use cursor_file::{CursorFile, StoredCursor};
 pub use event::{FeedEvent, FeedStep};
+pub use lag::Lag;
 pub use schema_changes::AcceptSchema;

@@ -54,7 +54,8 @@ impl Part {
         Ok(Self { steps_after: window.heads.len() - count, rest: Some(rest.boxed()), ..first })
     }
 
-    async fn plan(window: &Window<'_>, query: Query, task: &Arc<TaskContext>) -> Result<Self> {
+    /// All of `window` as one part.
+    pub async fn plan(window: &Window<'_>, query: Query, task: &Arc<TaskContext>) -> Result<Self> {
         let planned = PlannedFeed::new(query, window, task, false).await?;
         let (plan, rows) = planned.in_apply_order(task.clone())?;
         Ok(Self { plan: Arc::new(plan), rows, steps_after: 0, rest: None })

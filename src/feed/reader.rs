@@ -20,6 +20,7 @@ use super::change_feed::ChangeFeed;
 use super::cursor::{Cursor, fingerprint};
 use super::event::{FeedEvent, FeedStep};
 use super::parts::Part;
+use super::replica_reading::ReplicaReading;
 use super::resume::{
     another_table, check_not_ahead, check_version, is_of_table, options_in_schema, other_options,
 };
@@ -42,6 +43,12 @@ impl ChangeFeed {
     pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
         Box::pin(FeedReader::new(self, ctx.state()).events())
     }
+
+    /// Makes it start from the empty table, and returns the cursor that it had.
+    fn forget_start(&mut self) -> Option<Cursor> {
+        (self.from, self.unfinished) = (Bound::Open, None);
+        self.cursor.take()
+    }
 }
 
 struct FeedReader {
@@ -58,6 +65,8 @@ struct FeedReader {
     on_detour: bool,
     /// Whether the next step replaces the replica.
     is_reloading: bool,
+    /// The cursor that a reload left behind, which still says what the options' names mean.
+    replaced_cursor: Option<Cursor>,
     /// The delays left before giving up. Any progress restores them.
     delays: ExponentialBackoff,
 }
@@ -70,6 +79,7 @@ struct OpenWindow {
     schema: SchemaRef,
     /// Those of its first step.
     schema_changes: Vec<SchemaChange>,
+    key_field_ids: Vec<i32>,
 }
 
 /// Where the branch `to` stands.
@@ -81,7 +91,8 @@ enum Head {
 }
 
 impl FeedReader {
-    fn new(feed: ChangeFeed, mut state: SessionState) -> Self {
+    fn new(mut feed: ChangeFeed, mut state: SessionState) -> Self {
+        let replaced_cursor = if feed.must_reload { feed.forget_start() } else { None };
         // A session without caches would otherwise get new ones at every poll.
         let caches = Caches::of(state.config());
         state.config_mut().set_extension(caches);
@@ -96,6 +107,7 @@ impl FeedReader {
             ordinal: feed.first_ordinal,
             mid_step: false,
             on_detour: false,
+            replaced_cursor,
             is_reloading: feed.may_reload && feed.cursor.is_none() && feed.from == Bound::Open,
             delays: feed.retry_delays(feed.retries),
             feed,
@@ -165,8 +177,7 @@ impl FeedReader {
             return false;
         }
         tracing::warn!("reloading the whole table: {reason}");
-        (self.feed.cursor, self.feed.unfinished) = (None, None);
-        self.feed.from = Bound::Open;
+        self.replaced_cursor = self.feed.forget_start();
         self.is_reloading = true;
         true
     }
@@ -192,8 +203,8 @@ impl FeedReader {
                 }
                 yield FeedEvent::Start { schema: window.schema.clone(), cursor };
             }
-            if self.is_reloading && plan.steps.is_empty() {
-                yield FeedEvent::Begin(self.describe(table, &mut window, None, &start, 0)?);
+            if plan.steps.is_empty() && (self.is_reloading || self.lacks_schema(start.schema_id)) {
+                yield FeedEvent::Begin(self.describe(table, &mut window, plan.from, &start, 0)?);
                 self.advance(start.clone());
                 yield FeedEvent::End(start);
             }
@@ -264,12 +275,10 @@ impl FeedReader {
         }
         let table_schema = table.schema(cursor.schema_id)?;
         Ok(FeedStep {
+            table: table.name().to_owned(),
             schema: window.schema.clone(),
             columns: window.bound.output.columns.clone(),
-            key_field_ids: match &window.bound.output.pairing {
-                Pairing::Key(ids) => ids.clone(),
-                Pairing::None | Pairing::RowId => Vec::new(),
-            },
+            key_field_ids: window.key_field_ids.clone(),
             identifier_field_ids: table_schema.identifier_field_ids().sorted().collect(),
             schema_changes,
             is_reload: self.is_reloading,
@@ -279,12 +288,20 @@ impl FeedReader {
         })
     }
 
+    /// Whether a replica needs a step for this schema alone.
+    fn lacks_schema(&self, schema_id: i32) -> bool {
+        self.feed.is_for_replica
+            && self.feed.cursor.as_ref().is_some_and(|cursor| cursor.schema_id != schema_id)
+    }
+
     /// `None` when a poll shows from the metadata alone that there is nothing to read.
     async fn next_window(&mut self, table: &LoadedTable) -> Result<Option<OpenWindow>> {
         self.check_cursor(table)?;
         let at = self.feed.cursor.as_ref().map(|cursor| cursor.snapshot_id);
         let head = self.branch_head(table)?;
-        if self.started && self.feed.unfinished.is_none() && at.map(Head::At) == Some(head) {
+        let is_at_head =
+            at.map(Head::At) == Some(head) && !self.lacks_schema(table.current_schema_id());
+        if self.started && self.feed.unfinished.is_none() && is_at_head {
             return Ok(None);
         }
         let bounds = Bounds {
@@ -301,8 +318,12 @@ impl FeedReader {
                 Window::resolve(table, &only_to, &net).await?.schema_id
             }
         };
+        let schema_id = self.feed.pinned_schema_id.unwrap_or(schema_id);
         let mut options = self.options_in(table, schema_id)?;
         options.net |= self.is_reloading;
+        if self.feed.is_for_replica {
+            return self.open_for_replica(table, bounds, &options, schema_id).await.map(Some);
+        }
         let window = self.open(table, bounds.clone(), options.clone(), None).await?;
 
         let Some(next) = self.feed.unfinished.clone() else { return Ok(Some(window)) };
@@ -344,7 +365,8 @@ impl FeedReader {
             return check_not_ahead(cursor, table);
         }
         let error = another_table(cursor, table);
-        if self.start_reload(&"it was dropped and created again") { Ok(()) } else { Err(error) }
+        let reason = format!("{}: it was dropped and created again", printable(table.name()));
+        if self.start_reload(&reason) { Ok(()) } else { Err(error) }
     }
 
     /// The options, with the names that the schema `schema_id` has for the columns that they mean.
@@ -353,8 +375,13 @@ impl FeedReader {
         let translated = |cursor| options_in_schema(given, cursor, table, &schema);
         let as_unfinished = self.feed.unfinished.as_ref().map(translated).transpose()?.flatten();
         let as_cursor = match &self.feed.cursor {
-            Some(cursor) => Some(translated(cursor)?.ok_or_else(other_options)?),
-            None => None,
+            Some(cursor) => {
+                Some(translated(cursor)?.ok_or_else(|| other_options(self.feed.is_for_replica))?)
+            }
+            // Where a name has passed to another column, a reload takes that one.
+            None => (self.replaced_cursor.as_ref())
+                .filter(|cursor| is_of_table(cursor, table))
+                .and_then(|cursor| translated(cursor).ok()?),
         };
         // A first step with other options was meant for another replica.
         if as_unfinished.is_none() {
@@ -384,6 +411,24 @@ impl FeedReader {
         }
     }
 
+    async fn open_for_replica(
+        &self,
+        table: &LoadedTable,
+        bounds: Bounds,
+        options: &ChangesOptions,
+        schema_id: i32,
+    ) -> Result<OpenWindow> {
+        let reading = ReplicaReading::choose(table, &bounds, options, schema_id).await?;
+        if let Some(by_keys) = reading.by_keys.clone() {
+            let window = self.open(table, bounds.clone(), by_keys, Some(schema_id)).await?;
+            if reading.deletes_only_by_key(&window.part.plan) {
+                return Ok(OpenWindow { key_field_ids: reading.key, ..window });
+            }
+        }
+        let window = self.open(table, bounds, reading.whole_rows, Some(schema_id)).await?;
+        Ok(OpenWindow { key_field_ids: reading.key, ..window })
+    }
+
     /// The rows have the schema `schema_id`, or else the window's.
     async fn open(
         &self,
@@ -406,9 +451,18 @@ impl FeedReader {
             }
         }
         let query = bound.query(&self.state, None, &[], None)?;
-        let part = Part::first(&bound, &window, query, &self.task).await?;
+        // A replica commits only at the window's end, and checks the whole plan first.
+        let part = if self.feed.is_for_replica {
+            Part::plan(&window, query, &self.task).await?
+        } else {
+            Part::first(&bound, &window, query, &self.task).await?
+        };
+        let key_field_ids = match &bound.output.pairing {
+            Pairing::Key(ids) => ids.clone(),
+            Pairing::None | Pairing::RowId => Vec::new(),
+        };
         let schema = bound.output.schema_with_field_ids();
-        Ok(OpenWindow { part, bound, schema, schema_changes })
+        Ok(OpenWindow { part, bound, schema, schema_changes, key_field_ids })
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {

@@ -58,7 +58,13 @@ pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()
     Ok(())
 }
 
-pub(super) fn other_options() -> Error {
+pub(super) fn other_options(is_for_replica: bool) -> Error {
+    if is_for_replica {
+        return Error::invalid(
+            "the replica was synced with another key, columns or filter; \
+             repeat those, or pass --reload to change them",
+        );
+    }
     Error::invalid(
         "the cursor was written with other options (key, updates, columns, filter, deletes, \
          dialect or events); repeat those, or start a new replica with a new cursor",

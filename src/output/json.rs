@@ -2,6 +2,7 @@
 //!
 //! As in Iceberg's own JSON, decimals, UUIDs and binary values (in hex) are strings.
 
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
@@ -10,22 +11,51 @@ use arrow::datatypes::{DataType, FieldRef, Fields, Float32Type, Float64Type, Int
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use uuid::Uuid;
 
 use super::lines::RowTemplate;
 use super::scalars::{Calendar, all_text, any_byte, write_float};
-use crate::model::{Result, steers_terminal};
+use crate::model::{Result, is_variant, steers_terminal, variant_to_json};
 
-static OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| {
-    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Lossless))
-});
+/// Who reads the JSON.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Flavour {
+    Plain,
+    /// Binary values are in base64.
+    Debezium,
+    /// Equal values have equal text, so a map is sorted. `jsonb` has no -0.0, so that is a string.
+    Database,
+}
+
+static OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| options(Flavour::Plain));
+static DEBEZIUM_OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| options(Flavour::Debezium));
+static DATABASE_OPTIONS: LazyLock<EncoderOptions> = LazyLock::new(|| options(Flavour::Database));
+
+fn options(flavour: Flavour) -> EncoderOptions {
+    let factory = Arc::new(Lossless(flavour));
+    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(factory)
+}
 
 pub(super) fn encoder<'a>(
     field: &'a FieldRef,
     array: &'a dyn Array,
 ) -> Result<NullableEncoder<'a>> {
-    Ok(make_encoder(field, array, &OPTIONS)?)
+    encoder_in(Flavour::Plain, field, array)
+}
+
+pub(crate) fn encoder_in<'a>(
+    flavour: Flavour,
+    field: &'a FieldRef,
+    array: &'a dyn Array,
+) -> Result<NullableEncoder<'a>> {
+    let options = match flavour {
+        Flavour::Plain => &OPTIONS,
+        Flavour::Debezium => &DEBEZIUM_OPTIONS,
+        Flavour::Database => &DATABASE_OPTIONS,
+    };
+    Ok(make_encoder(field, array, options)?)
 }
 
 pub(super) fn encode(encoder: &mut NullableEncoder<'_>, row: usize, out: &mut Vec<u8>) {
@@ -79,7 +109,7 @@ pub(super) fn escape_for_terminal(json: &[u8]) -> String {
 }
 
 #[derive(Debug)]
-struct Lossless;
+struct Lossless(Flavour);
 
 struct EncodeWith<F>(F);
 
@@ -110,6 +140,10 @@ fn hex(bytes: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
 }
 
+fn base64(bytes: &[u8], out: &mut Vec<u8>) {
+    quote(BASE64_STANDARD.encode(bytes), out);
+}
+
 impl EncoderFactory for Lossless {
     fn make_default_encoder<'a>(
         &self,
@@ -118,14 +152,16 @@ impl EncoderFactory for Lossless {
         options: &'a EncoderOptions,
     ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
         use DataType::*;
+        let flavour = self.0;
+        let binary = if flavour == Flavour::Debezium { base64 } else { hex };
         let encoder = match array.data_type() {
             Float32 => {
                 let values = array.as_primitive::<Float32Type>();
-                boxed(|row, out| float(values.value(row), out))
+                boxed(move |row, out| float(values.value(row), flavour, out))
             }
             Float64 => {
                 let values = array.as_primitive::<Float64Type>();
-                boxed(|row, out| float(values.value(row), out))
+                boxed(move |row, out| float(values.value(row), flavour, out))
             }
             FixedSizeBinary(16) if field.extension_type_name() == Some("arrow.uuid") => {
                 let values = array.as_fixed_size_binary();
@@ -135,10 +171,10 @@ impl EncoderFactory for Lossless {
                 })
             }
             FixedSizeBinary(_) => {
-                boxed(|row, out| hex(array.as_fixed_size_binary().value(row), out))
+                boxed(move |row, out| binary(array.as_fixed_size_binary().value(row), out))
             }
-            Binary => boxed(|row, out| hex(array.as_binary::<i32>().value(row), out)),
-            LargeBinary => boxed(|row, out| hex(array.as_binary::<i64>().value(row), out)),
+            Binary => boxed(move |row, out| binary(array.as_binary::<i32>().value(row), out)),
+            LargeBinary => boxed(move |row, out| binary(array.as_binary::<i64>().value(row), out)),
             Utf8 => {
                 let texts = array.as_string::<i32>();
                 if any_byte(all_text(texts.value_offsets(), texts.value_data()), needs_escape) {
@@ -151,6 +187,14 @@ impl EncoderFactory for Lossless {
                 boxed(move |row, out| quote(formatter.value(row).to_string(), out))
             }
             Date32 | Date64 | Time64(_) | Timestamp(..) => temporal(array)?,
+            kind if is_variant(kind) => {
+                let texts = variant_to_json(array)
+                    .map_err(|error| ArrowError::ExternalError(error.into()))?;
+                boxed(move |row, out| {
+                    let text = if texts.is_null(row) { "null" } else { texts.value(row) };
+                    out.extend_from_slice(text.as_bytes());
+                })
+            }
             Struct(fields) => {
                 let mut object = object(fields, array.as_struct().columns(), options)?;
                 boxed(move |row, out| object.encode(row, out))
@@ -159,9 +203,9 @@ impl EncoderFactory for Lossless {
             List(element) => {
                 let list = array.as_list::<i32>();
                 let mut values = make_encoder(element, list.values(), options)?;
-                boxed(move |row, out| elements(&mut values, list.value_offsets(), row, out))
+                boxed(move |row, out| elements(&mut values, span(list.value_offsets(), row), out))
             }
-            Map(..) => map(array, options)?,
+            Map(..) => map(array, flavour, options)?,
             _ => return Ok(None),
         };
         Ok(Some(NullableEncoder::new(encoder, array.logical_nulls())))
@@ -169,11 +213,18 @@ impl EncoderFactory for Lossless {
 }
 
 /// JSON has no number for NaN and the infinities, and `null` would be another value.
-fn float<T: Into<f64> + Copy + std::fmt::Debug + Serialize>(value: T, out: &mut Vec<u8>) {
+fn float<T: Into<f64> + Copy + std::fmt::Debug + Serialize>(
+    value: T,
+    flavour: Flavour,
+    out: &mut Vec<u8>,
+) {
     match value.into() {
         f64::INFINITY => quote("Infinity", out),
         f64::NEG_INFINITY => quote("-Infinity", out),
         number if number.is_nan() => quote("NaN", out),
+        number if flavour == Flavour::Database && number == 0.0 && number.is_sign_negative() => {
+            quote("-0.0", out);
+        }
         _ => write_float(value, out),
     }
 }
@@ -210,13 +261,21 @@ fn temporal(array: &dyn Array) -> Result<Box<dyn Encoder + '_>, ArrowError> {
     }))
 }
 
-fn elements(values: &mut NullableEncoder<'_>, offsets: &[i32], row: usize, out: &mut Vec<u8>) {
+fn span(offsets: &[i32], row: usize) -> Range<usize> {
+    offsets[row] as usize..offsets[row + 1] as usize
+}
+
+fn elements(
+    values: &mut NullableEncoder<'_>,
+    indices: impl Iterator<Item = usize>,
+    out: &mut Vec<u8>,
+) {
     out.push(b'[');
-    for index in offsets[row]..offsets[row + 1] {
-        if index > offsets[row] {
+    for (nth, index) in indices.enumerate() {
+        if nth > 0 {
             out.push(b',');
         }
-        encode(values, index as usize, out);
+        encode(values, index, out);
     }
     out.push(b']');
 }
@@ -224,30 +283,39 @@ fn elements(values: &mut NullableEncoder<'_>, offsets: &[i32], row: usize, out: 
 /// An object if the keys are strings, else `{"keys": [...], "values": [...]}`.
 fn map<'a>(
     array: &'a dyn Array,
+    flavour: Flavour,
     options: &'a EncoderOptions,
 ) -> Result<Box<dyn Encoder + 'a>, ArrowError> {
     let map = array.as_map();
     let (fields, offsets) = (map.entries().fields(), map.value_offsets());
     let mut keys = make_encoder(&fields[0], map.keys(), options)?;
     let mut values = make_encoder(&fields[1], map.values(), options)?;
-    if !map.key_type().is_string() {
-        return Ok(boxed(move |row, out| {
-            out.extend(br#"{"keys":"#);
-            elements(&mut keys, offsets, row, out);
-            out.extend(br#","values":"#);
-            elements(&mut values, offsets, row, out);
-            out.push(b'}');
-        }));
-    }
+    let (is_object, mut entries) = (map.key_type().is_string(), Vec::new());
     Ok(boxed(move |row, out| {
-        out.push(b'{');
-        for index in offsets[row]..offsets[row + 1] {
-            if index > offsets[row] {
-                out.push(b',');
+        entries.clear();
+        entries.extend(span(offsets, row));
+        if flavour == Flavour::Database {
+            entries.sort_by_cached_key(|index| {
+                let mut key = Vec::new();
+                keys.encode(*index, &mut key);
+                key
+            });
+        }
+        if is_object {
+            out.push(b'{');
+            for (nth, index) in entries.iter().enumerate() {
+                if nth > 0 {
+                    out.push(b',');
+                }
+                keys.encode(*index, out);
+                out.push(b':');
+                encode(&mut values, *index, out);
             }
-            keys.encode(index as usize, out);
-            out.push(b':');
-            encode(&mut values, index as usize, out);
+        } else {
+            out.extend(br#"{"keys":"#);
+            elements(&mut keys, entries.iter().copied(), out);
+            out.extend(br#","values":"#);
+            elements(&mut values, entries.iter().copied(), out);
         }
         out.push(b'}');
     }))

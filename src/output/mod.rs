@@ -1,11 +1,13 @@
 //! Output formats over `Write`.
 
 mod csv;
+mod debezium;
 mod diff;
 mod failure;
 mod field_ids;
 mod json;
 mod lines;
+mod nested_column;
 mod output_format;
 mod parquet;
 mod scalars;
@@ -15,5 +17,9 @@ mod writer;
 
 pub(crate) use failure::cannot_write;
 pub use field_ids::schema_with_field_ids;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use json::{Flavour, encoder_in};
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use nested_column::{nested_column, path_to_field};
 pub use output_format::{OutputFormat, OutputStyle};
 pub use writer::BatchWriter;

@@ -21,12 +21,24 @@ pub enum OutputFormat {
     Parquet,
     /// Events, each as a line for its old row and one for its new row.
     Diff,
+    /// Events in Debezium's JSON envelope, one on each line.
+    Debezium,
+    /// The same after the message's key and a tab, with a tombstone after each delete.
+    DebeziumKeyed,
 }
 
 impl OutputFormat {
     /// Every format.
-    pub const ALL: &[Self] =
-        &[Self::Table, Self::Jsonl, Self::Csv, Self::Arrow, Self::Parquet, Self::Diff];
+    pub const ALL: &[Self] = &[
+        Self::Table,
+        Self::Jsonl,
+        Self::Csv,
+        Self::Arrow,
+        Self::Parquet,
+        Self::Diff,
+        Self::Debezium,
+        Self::DebeziumKeyed,
+    ];
 
     /// The name that it is parsed from.
     pub fn name(self) -> &'static str {
@@ -37,7 +49,14 @@ impl OutputFormat {
             Self::Arrow => "arrow",
             Self::Parquet => "parquet",
             Self::Diff => "diff",
+            Self::Debezium => "debezium",
+            Self::DebeziumKeyed => "debezium-keyed",
         }
+    }
+
+    /// Whether it takes only events, and must be told of [each step](crate::BatchWriter::begin_step).
+    pub fn is_debezium(self) -> bool {
+        matches!(self, Self::Debezium | Self::DebeziumKeyed)
     }
 
     /// Whether it is unfit for a terminal.

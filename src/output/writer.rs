@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::StreamWriter;
 
+use super::debezium::{self, Envelopes};
 use super::diff::DiffWriter;
 use super::failure::{arrow_failed, cannot_write};
 use super::lines::{EncodeLines, LineWriter};
@@ -13,7 +14,8 @@ use super::output_format::{OutputFormat, OutputStyle};
 use super::parquet::ParquetWriter;
 use super::table::TableWriter;
 use super::{csv, json};
-use crate::model::Result;
+use crate::feed::FeedStep;
+use crate::model::{Error, Result};
 
 /// Writes batches to `W` in an [`OutputFormat`]. It buffers, and encodes on several threads, so
 /// end it with [`finish`](Self::finish) or [`abandon`](Self::abandon).
@@ -34,6 +36,8 @@ pub struct BatchWriter<W: Write + Send> {
     format: OutputFormat,
     schema: SchemaRef,
     encoding: Encoding<BufWriter<W>>,
+    /// Those of the current step, in a Debezium format.
+    envelopes: Option<Envelopes>,
 }
 
 enum Encoding<W: Write + Send> {
@@ -60,6 +64,12 @@ impl<W: Write + Send> BatchWriter<W> {
                 Encoding::Lines(out, LineWriter::new(json::encode_lines_for_terminal))
             }
             OutputFormat::Jsonl => Encoding::Lines(out, LineWriter::new(json::encode_lines)),
+            OutputFormat::Debezium | OutputFormat::DebeziumKeyed if style.on_terminal => {
+                Encoding::Lines(out, LineWriter::new(debezium::encode_lines_for_terminal))
+            }
+            OutputFormat::Debezium | OutputFormat::DebeziumKeyed => {
+                Encoding::Lines(out, LineWriter::new(debezium::encode_lines))
+            }
             OutputFormat::Csv => {
                 out.write_all(&csv::header(&schema, style.on_terminal)).map_err(cannot_write)?;
                 let encode: EncodeLines = if style.on_terminal {
@@ -76,7 +86,16 @@ impl<W: Write + Send> BatchWriter<W> {
                 Encoding::Parquet(ParquetWriter::new(out, schema.clone())?.into())
             }
         };
-        Ok(BatchWriter { format, schema, encoding })
+        Ok(BatchWriter { format, schema, encoding, envelopes: None })
+    }
+
+    /// Says which step the next rows are of, which the Debezium formats need to know.
+    pub fn begin_step(&mut self, step: &FeedStep) -> Result<()> {
+        if self.format.is_debezium() {
+            let is_keyed = self.format == OutputFormat::DebeziumKeyed;
+            self.envelopes = Some(Envelopes::new(step, is_keyed)?);
+        }
+        Ok(())
     }
 
     /// Prepares for batches in `schema`; false if the format's schema is fixed and differs.
@@ -96,6 +115,10 @@ impl<W: Write + Send> BatchWriter<W> {
         match &mut self.encoding {
             _ if batch.num_rows() == 0 => Ok(()),
             Encoding::Table(out, table) => table.write(out, batch),
+            Encoding::Lines(out, lines) if self.format.is_debezium() => {
+                let no_step = || Error::invalid("the debezium formats take only a feed's steps");
+                lines.write(out, &self.envelopes.as_ref().ok_or_else(no_step)?.wrap(batch)?)
+            }
             Encoding::Lines(out, lines) => lines.write(out, batch),
             Encoding::Diff(out, diff) => diff.write(out, batch),
             Encoding::Arrow(writer) => writer.write(batch).map_err(arrow_failed),

@@ -26,6 +26,7 @@ pub struct CommandSink {
     /// Where steps are written, if there is a cursor file.
     step_path: Option<PathBuf>,
     spooled: Option<SpooledStep>,
+    may_retry: bool,
 }
 
 /// One step on its way to the command.
@@ -51,7 +52,14 @@ impl CommandSink {
         if let Some(path) = &step_path {
             await_earlier_command(path).map_err(|error| cannot_use(path, error))?;
         }
-        Ok(CommandSink { command, format, cursor, step_path, spooled: None })
+        Ok(CommandSink { command, format, cursor, step_path, spooled: None, may_retry: false })
+    }
+
+    /// Makes a failure of the command [retryable](Error::is_retryable), for a delivery
+    /// [with retries](crate::Delivery::with_sink_retries).
+    pub fn with_retryable_failures(mut self) -> Self {
+        self.may_retry = true;
+        self
     }
 
     async fn run(&mut self, spooled: SpooledStep) -> Result<()> {
@@ -79,10 +87,11 @@ impl CommandSink {
             return Ok(());
         }
         // The command's text stays out of the message, since it may hold a password.
-        Err(Error::destination(format!(
+        let message = format!(
             "the command failed ({status}) on the step to snapshot {}; the cursor has not moved",
             text(step.cursor.snapshot_id)
-        )))
+        );
+        Err(if self.may_retry { Error::unavailable(message) } else { Error::destination(message) })
     }
 
     fn remove_spool(&self) {
@@ -112,8 +121,9 @@ impl Sink for CommandSink {
             }
         };
         let out = file.try_clone().map_err(cannot_write)?;
-        let writer =
+        let mut writer =
             BatchWriter::new(out, self.format, OutputStyle::default(), step.schema.clone())?;
+        writer.begin_step(step)?;
         self.spooled = Some(SpooledStep { step: step.clone(), writer, file });
         Ok(())
     }

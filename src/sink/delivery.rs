@@ -9,7 +9,7 @@ use futures::{FutureExt, TryStreamExt};
 
 use super::destination::Sink;
 use crate::feed::{ChangeFeed, Cursor, FeedEvent};
-use crate::model::{Bound, Error, Result};
+use crate::model::{Bound, Error, Result, printable};
 
 /// Delivers a [`ChangeFeed`] to a [`Sink`], from the sink's cursor if it has one.
 pub struct Delivery {
@@ -18,6 +18,7 @@ pub struct Delivery {
     sink_retries: usize,
     stop: BoxFuture<'static, ()>,
     report: Box<dyn FnMut(&CommitReport) + Send>,
+    report_idle: Box<dyn FnMut() + Send>,
     /// The sink's cursor.
     committed: Option<Cursor>,
     transaction: Option<Transaction>,
@@ -81,6 +82,7 @@ impl Delivery {
             sink_retries: 0,
             stop: pending().boxed(),
             report: Box::new(|_| {}),
+            report_idle: Box::new(|| {}),
             committed: None,
             transaction: None,
             failures: 0,
@@ -110,6 +112,12 @@ impl Delivery {
     /// Calls `report` after each commit of steps.
     pub fn with_reports(mut self, report: impl FnMut(&CommitReport) + Send + 'static) -> Self {
         self.report = Box::new(report);
+        self
+    }
+
+    /// Calls `report` after each poll that finds nothing new.
+    pub fn with_idle_reports(mut self, report: impl FnMut() + Send + 'static) -> Self {
+        self.report_idle = Box::new(report);
         self
     }
 
@@ -143,8 +151,16 @@ impl Delivery {
             }
             let (error, retries) = match outcome {
                 Ok(ending) => return Ok(ending),
+                Err(Failure::Sink(Error::NeedsFullReload(reason)))
+                    if self.feed.may_reload && !self.feed.must_reload && !is_torn =>
+                {
+                    let table = printable(self.feed.source.name());
+                    tracing::warn!("reloading the whole table: {table}: {reason}");
+                    self.feed.must_reload = true;
+                    continue;
+                }
                 Err(Failure::Sink(error)) if error.is_retryable() && !is_torn => {
-                    (error, self.sink_retries)
+                    (error.in_table(self.feed.source.name()), self.sink_retries)
                 }
                 Err(Failure::Feed(error) | Failure::Sink(error)) => return Err(error),
                 Err(Failure::LostMergedSteps) => {
@@ -251,6 +267,7 @@ impl Delivery {
                 // The steps that a transaction waited for may have been rolled back.
                 self.commit(sink).await?;
                 sink.idle().await?;
+                (self.report_idle)();
                 tracing::debug!("waiting for a commit");
                 self.failures = 0;
             }
@@ -277,6 +294,7 @@ impl Delivery {
         };
         (self.report)(&report);
         self.feed.first_ordinal = self.feed.first_ordinal.wrapping_add(report.steps as i32);
+        self.feed.must_reload = false;
         self.committed = Some(report.cursor);
         self.transaction = None;
         self.failures = 0;

@@ -16,6 +16,8 @@ use crate::model::Result;
 /// Return [`Error::Unavailable`](crate::Error::Unavailable) for a failure that may pass, and
 /// [`Error::Destination`](crate::Error::Destination) for others. After the former, a delivery
 /// with retries calls `abort` if a transaction is open, and starts again from `cursor`.
+/// In a feed [with reloads](crate::ChangeFeed::with_reloads),
+/// [`Error::NeedsFullReload`](crate::Error::NeedsFullReload) asks for one.
 #[async_trait]
 pub trait Sink: Send {
     /// Where the destination stands.

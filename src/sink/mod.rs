@@ -2,11 +2,15 @@
 
 mod command;
 mod cursor_store;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod database;
 mod delivery;
 mod destination;
 mod stdout;
 
 pub use command::CommandSink;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use database::{Database, ReplicaStatus, SyncReport, TableSync, Verification};
 pub use delivery::{CommitReport, Delivery, Ending};
 pub use destination::{Sink, SinkCursor};
 pub use stdout::{StdoutSink, unbuffered_stdout};

@@ -7,6 +7,7 @@ use sqlx::postgres::{PgConnectOptions, PgConnection};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Column, ColumnIndex, ConnectOptions, Connection, Decode, Row, Type};
 
+use super::failure::{DatabaseKind, is_lasting};
 use super::uri::Address;
 use crate::catalog::settings::Settings;
 use crate::model::{Error, Result};
@@ -75,20 +76,11 @@ impl Database {
     }
 
     fn failed(&self, error: sqlx::Error) -> Error {
-        let is_lasting = match &error {
-            sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => true,
-            sqlx::Error::Io(error) => error.kind() == std::io::ErrorKind::InvalidData,
-            sqlx::Error::Database(error) => error.code().is_some_and(|code| match self.address {
-                // The classes of a wrong setting, login, database, schema, table or privilege.
-                Address::Postgres(_) => {
-                    ["22", "28", "3D", "3F", "42"].iter().any(|class| code.starts_with(class))
-                }
-                // A missing table; a file that is forbidden, read-only, missing or no database.
-                Address::Sqlite(_) => ["1", "3", "8", "14", "26", "1544"].contains(&code.as_ref()),
-            }),
-            _ => false,
+        let kind = match self.address {
+            Address::Postgres(_) => DatabaseKind::Postgres,
+            Address::Sqlite(_) => DatabaseKind::Sqlite,
         };
-        if is_lasting {
+        if is_lasting(kind, &error) {
             self.settings.refused(&error).caused_by(error)
         } else {
             self.settings.transient(&error).caused_by(error)

@@ -11,7 +11,7 @@ use url::form_urlencoded;
 
 use crate::storage::Properties;
 
-pub(super) enum Address {
+pub(crate) enum Address {
     Sqlite(Box<SqliteConnectOptions>),
     Postgres(Box<PgConnectOptions>),
 }

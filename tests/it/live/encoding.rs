@@ -204,7 +204,10 @@ fn one_wide_cell_does_not_widen_every_row_of_a_table() {
 #[test]
 fn a_full_destination_is_an_error_with_its_cause() {
     let batch = &mixed_batches(&mut StdRng::seed_from_u64(0))[0];
-    for format in OutputFormat::ALL.iter().filter(|format| **format != OutputFormat::Diff) {
+    for format in OutputFormat::ALL
+        .iter()
+        .filter(|format| **format != OutputFormat::Diff && !format.is_debezium())
+    {
         let mut room = [0; 8];
         let write = |out| {
             let mut writer =

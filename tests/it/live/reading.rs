@@ -72,7 +72,9 @@ fn a_version_1_cursor_is_still_read_and_written() {
         "--events",
     ];
     home.resume(&table, &[&options[..], &["--to=main~1"]].concat()).text();
-    assert_eq!(home.read("cursor.json"), stored);
+    let mut expected: serde_json::Value = stored.parse().unwrap();
+    (expected["source"], expected["branch"]) = (table.as_str().into(), "main~1".into());
+    assert_eq!(home.read("cursor.json").parse::<serde_json::Value>().unwrap(), expected);
 
     let home = Home::new();
     home.write("cursor.json", &stored);
