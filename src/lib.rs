@@ -60,3 +60,11 @@ pub use sink::*;
 pub use sql::*;
 pub use storage::*;
 pub use table::*;
+
+/// Compiles the manual's examples.
+#[cfg(all(doctest, feature = "ballista"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/following.md")]
+#[doc = include_str!("../docs/ballista.md")]
+struct Manual;
