@@ -36,13 +36,16 @@ impl TableLocation {
 }
 
 impl TableSource {
-    /// A table that `table` locates. It has stores of its own, and not the session's.
-    pub fn external(name: impl Into<String>, table: impl ExternalTable + 'static) -> Self {
+    /// The table `ident` of the catalog `catalog_name`, which `table` locates. It has stores of its
+    /// own, and not the session's.
+    pub fn external(
+        catalog_name: &str,
+        ident: TableIdent,
+        table: impl ExternalTable + 'static,
+    ) -> Self {
         let locator = Arc::new(OneTable { table: Box::new(table), last: Mutex::default() });
         let catalog = CatalogRef { address: Arc::as_ptr(&locator).addr(), locator };
-        let name = name.into();
-        let ident = TableIdent::new(NamespaceIdent::new("external".to_owned()), name.clone());
-        Self::catalog(catalog, ident).with_name(name)
+        Self::catalog(catalog, ident).with_catalog_name(catalog_name)
     }
 }
 

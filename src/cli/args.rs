@@ -153,7 +153,7 @@ pub struct SessionArgs {
     #[arg(long)]
     pub guess_version: bool,
     /// Spill to disk beyond this much memory, as in 512M or 2G [default: half of the machine's or the cgroup's]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory_limit: Option<usize>,
 }
 
@@ -202,7 +202,8 @@ fn quantity(text: &str) -> Option<(f64, String)> {
     (number > 0.0).then_some((number, unit))
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
+/// Reads a number of bytes as the command does: `512M`, `2GiB`.
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let bytes = quantity(text).and_then(|(number, unit)| {
         let prefix = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
         let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
@@ -212,7 +213,7 @@ fn size(text: &str) -> Result<usize, &'static str> {
 }
 
 fn size_or_zero(text: &str) -> Result<usize, &'static str> {
-    if text == "0" { Ok(0) } else { size(text) }
+    if text == "0" { Ok(0) } else { parse_size(text) }
 }
 
 pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {

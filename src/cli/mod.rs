@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use clap::Parser;
 
+pub use args::parse_size;
 pub use session::default_memory_limit;
 
 use commands::{Cli, Command};
