@@ -22,5 +22,6 @@ mod rewrites;
 mod slt;
 mod sources;
 mod statistics;
+mod sync;
 mod types;
 mod writer;
