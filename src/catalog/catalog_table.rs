@@ -52,7 +52,12 @@ impl CatalogTable {
         } else if let Some(advice) = &self.advice {
             advice.clone()
         } else {
-            let namespaces = catalog.namespaces_beside(ident.namespace()).await.unwrap_or_default();
+            let parent = ident.namespace().parent();
+            let mut beside = catalog.namespaces(parent.as_ref()).await.unwrap_or_default();
+            if beside.is_empty() && parent.is_some() {
+                beside = catalog.namespaces(None).await.unwrap_or_default();
+            }
+            let namespaces: Vec<_> = beside.iter().map(|namespace| namespace.join(".")).collect();
             format!("check its namespace ({})", one_of(&ident.namespace().join("."), namespaces))
         };
         Error::invalid(format!("the catalog has no table `{ident}`; {advice}"))

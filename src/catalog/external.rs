@@ -78,7 +78,7 @@ impl Locator for OneTable {
         Ok(Vec::new())
     }
 
-    async fn namespaces_beside(&self, _: &NamespaceIdent) -> Result<Vec<String>> {
+    async fn namespaces(&self, _: Option<&NamespaceIdent>) -> Result<Vec<NamespaceIdent>> {
         Ok(Vec::new())
     }
 }

@@ -38,10 +38,8 @@ impl<C: Catalog + ?Sized> Locator for IcebergCatalog<C> {
         Ok(tables.into_iter().map(|table| table.name).collect())
     }
 
-    async fn namespaces_beside(&self, namespace: &NamespaceIdent) -> Result<Vec<String>> {
-        let namespaces = self.0.list_namespaces(namespace.parent().as_ref()).await;
-        let namespaces = namespaces.map_err(|error| failed(&error))?;
-        Ok(namespaces.iter().map(|namespace| namespace.join(".")).collect())
+    async fn namespaces(&self, parent: Option<&NamespaceIdent>) -> Result<Vec<NamespaceIdent>> {
+        self.0.list_namespaces(parent).await.map_err(|error| failed(&error))
     }
 }
 

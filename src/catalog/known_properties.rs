@@ -13,6 +13,12 @@ const READ: &str = "
     s3.endpoint s3.region s3.access-key-id s3.secret-access-key s3.session-token s3.anonymous
     s3.force-virtual-addressing s3.proxy-uri s3.connect-timeout s3.request-timeout
     client.region client.access-key-id client.secret-access-key client.session-token
+    s3.profile-name s3.role-arn s3.role-session-name s3.resolve-region
+    s3.cross-region-access-enabled client.profile-name client.role-arn client.role-session-name
+    s3.remote-signing-enabled s3.signer s3.signer.uri s3.signer.endpoint signer.uri signer.endpoint
+    rest.signing-name rest.signing-region rest.access-key-id rest.secret-access-key
+    rest.session-token glue.id glue.endpoint glue.region glue.profile-name glue.access-key-id
+    glue.secret-access-key glue.session-token ugi hive.kerberos-authentication hdfs.host hdfs.port
     gcs.oauth2.token gcs.service.host gcs.no-auth
     adls.connection-string adls.account-name adls.account-key adls.sas-token adls.token
     adls.tenant-id adls.client-id adls.client-secret adls.anon adls.account-host

@@ -15,7 +15,8 @@ use crate::model::{Result, one_of};
 /// The longest that one call may take, with connecting.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// A REST or SQL catalog for reading, whose tables are read through [`LakeStores`](crate::LakeStores).
+/// A REST, SQL, Glue or Hive catalog for reading, whose tables are read through
+/// [`LakeStores`](crate::LakeStores).
 ///
 /// It takes PyIceberg's properties, renews an expired OAuth token, and uses vended credentials.
 /// Wrong properties are an error of the first call.
@@ -58,6 +59,7 @@ impl LakeCatalog {
 async fn connect(settings: Settings) -> Result<Box<dyn Locator>> {
     let kind = match (settings.properties.get("type"), settings.properties.get("uri")) {
         (Some(kind), _) => kind.to_lowercase(),
+        (None, Some(uri)) if uri.starts_with("thrift") => "hive".to_owned(),
         (None, Some(uri)) if !uri.starts_with("http") => "sql".to_owned(),
         (None, _) => "rest".to_owned(),
     };
@@ -66,9 +68,13 @@ async fn connect(settings: Settings) -> Result<Box<dyn Locator>> {
         "rest" => Ok(Box::new(super::rest::RestCatalog::connect(settings).await?)),
         #[cfg(feature = "sql-catalog")]
         "sql" | "jdbc" => Ok(Box::new(super::sql::SqlCatalog::connect(settings).await?)),
+        #[cfg(feature = "glue-catalog")]
+        "glue" => Ok(Box::new(super::glue::GlueCatalog::connect(settings).await?)),
+        #[cfg(feature = "hive-catalog")]
+        "hive" => Ok(Box::new(super::hive::HiveCatalog::new(settings)?)),
         _ => Err(settings.refused(format!(
             "type '{kind}' is not supported, or its cargo feature is off; {}",
-            one_of(&kind, ["rest", "sql"])
+            one_of(&kind, ["rest", "sql", "glue", "hive"])
         ))),
     }
 }
@@ -83,8 +89,8 @@ impl Locator for LakeCatalog {
         self.in_time(async { self.connection().await?.tables(namespace).await }).await
     }
 
-    async fn namespaces_beside(&self, namespace: &NamespaceIdent) -> Result<Vec<String>> {
-        self.in_time(async { self.connection().await?.namespaces_beside(namespace).await }).await
+    async fn namespaces(&self, parent: Option<&NamespaceIdent>) -> Result<Vec<NamespaceIdent>> {
+        self.in_time(async { self.connection().await?.namespaces(parent).await }).await
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use futures::future::join_all;
 use iceberg::{NamespaceIdent, TableIdent};
 
-use crate::model::Result;
-use crate::storage::Backend;
+use crate::model::{Error, Result};
+use crate::storage::{Backend, Properties, ScopedStores, Scopes};
 
 /// A catalog, read-only. Its errors hold no secret.
 #[async_trait]
@@ -17,11 +18,11 @@ pub(super) trait Locator: Send + Sync {
     /// `last` is the table's entry as this catalog last gave it. `None` if there is no such table.
     async fn locate(&self, table: &TableIdent, last: Option<&Entry>) -> Result<Option<Entry>>;
 
-    /// Some names of the tables in `namespace`, for a suggestion.
+    /// The names of the Iceberg tables in `namespace`.
     async fn tables(&self, namespace: &NamespaceIdent) -> Result<Vec<String>>;
 
-    /// Some dotted names of namespaces that are near to `namespace`, for a suggestion.
-    async fn namespaces_beside(&self, namespace: &NamespaceIdent) -> Result<Vec<String>>;
+    /// The namespaces in `parent`, or at the top. A catalog without levels has them all at the top.
+    async fn namespaces(&self, parent: Option<&NamespaceIdent>) -> Result<Vec<NamespaceIdent>>;
 }
 
 /// What a catalog knows of a table.
@@ -31,6 +32,19 @@ pub(super) struct Entry {
     pub backend: Backend,
     #[cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
     pub tag: Option<EntryTag>,
+}
+
+#[cfg_attr(not(feature = "lakes"), allow(dead_code))]
+impl Entry {
+    pub fn of_file(location: String, backend: &Backend) -> Self {
+        Entry { metadata: Metadata::File(location), backend: backend.clone(), tag: None }
+    }
+}
+
+/// The stores of a catalog that vends no credentials.
+#[cfg_attr(not(feature = "lakes"), allow(dead_code))]
+pub(super) fn catalog_backend(properties: &Properties) -> Backend {
+    Backend::Scoped(Arc::new(ScopedStores::fixed(Scopes::new(properties, &[], None))))
 }
 
 #[derive(Clone, PartialEq)]
@@ -57,6 +71,43 @@ pub struct CatalogRef {
     pub(super) locator: Arc<dyn Locator>,
     /// Of the `Arc` that it was made from, which tells one catalog from another.
     pub(super) address: usize,
+}
+
+impl CatalogRef {
+    /// The dotted names of the namespaces at every level, sorted.
+    pub async fn namespaces(&self) -> Result<Vec<String>> {
+        const LISTS_AT_ONCE: usize = 16;
+        let mut unvisited = self.locator.namespaces(None).await?;
+        let mut names = Vec::new();
+        while !unvisited.is_empty() {
+            let parents = unvisited.split_off(unvisited.len().saturating_sub(LISTS_AT_ONCE));
+            let mut lists = Vec::new();
+            for parent in &parents {
+                lists.push(self.locator.namespaces(Some(parent)));
+            }
+            for (children, parent) in join_all(lists).await.into_iter().zip(&parents) {
+                // A server without levels refuses the question, or ignores the parent.
+                let children = match children {
+                    Err(Error::InvalidRequest(_) | Error::Unsupported(_)) => Vec::new(),
+                    children => children?,
+                };
+                let is_child = |child: &NamespaceIdent| child.parent().as_ref() == Some(parent);
+                unvisited.extend(children.into_iter().filter(is_child));
+                names.push(parent.join("."));
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
+
+    /// The names of the Iceberg tables in a dotted namespace, sorted.
+    pub async fn tables(&self, namespace: &str) -> Result<Vec<String>> {
+        let namespace = NamespaceIdent::from_strs(namespace.split('.'));
+        let namespace = namespace.map_err(|error| Error::invalid(error.message()))?;
+        let mut names = self.locator.tables(&namespace).await?;
+        names.sort();
+        Ok(names)
+    }
 }
 
 /// A catalog's own `Debug` may hold credentials.

@@ -6,6 +6,12 @@
 mod catalog_table;
 mod external;
 mod folder;
+#[cfg(feature = "glue-catalog")]
+mod glue;
+#[cfg(feature = "hive-catalog")]
+mod hive;
+#[cfg(any(feature = "rest-catalog", feature = "glue-catalog"))]
+mod http;
 mod iceberg_catalog;
 #[cfg(feature = "lake-catalog")]
 mod known_properties;
@@ -13,6 +19,8 @@ mod known_properties;
 mod lake;
 mod locator;
 mod metadata_file;
+#[cfg(any(feature = "glue-catalog", feature = "hive-catalog"))]
+mod metastore;
 mod path_table;
 #[cfg(feature = "lake-catalog")]
 mod pyiceberg;
@@ -22,6 +30,8 @@ mod resolver;
 mod rest;
 #[cfg(feature = "lake-catalog")]
 mod settings;
+#[cfg(any(feature = "glue-catalog", all(feature = "rest-catalog", feature = "aws")))]
+mod sigv4;
 mod source;
 #[cfg(feature = "sql-catalog")]
 mod sql;

@@ -80,7 +80,7 @@ impl Files {
     }
 
     pub async fn read_stamped(&self, location: &str) -> Result<(Bytes, Stamp)> {
-        self.request(self.open(location)?, |file| async move { file.read().await }).await
+        self.request(location, |file| async move { file.read().await }).await
     }
 
     pub async fn size(&self, location: &str) -> Result<u64> {
@@ -88,18 +88,21 @@ impl Files {
     }
 
     pub async fn stamp(&self, location: &str) -> Result<Stamp> {
-        self.request(self.open(location)?, |file| async move { file.stamp().await }).await
+        self.request(location, |file| async move { file.stamp().await }).await
     }
 
     /// The files in `folder`.
     pub async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
-        self.request(self.open(folder)?, |folder| async move { folder.list().await }).await
+        self.request(folder, |folder| async move { folder.list().await }).await
     }
 
     /// The files in `folder` between two names, and maybe earlier ones, if the store lists in order.
     pub async fn list_between(&self, folder: &str, names: Range<String>) -> Result<Vec<Listed>> {
-        let list = |folder: Arc<Object>| async move { folder.list_between(names).await };
-        self.request(self.open(folder)?, list).await
+        let list = move |folder: Object| {
+            let names = names.clone();
+            async move { folder.list_between(names).await }
+        };
+        self.request(folder, list).await
     }
 
     /// The bytes in `range`, all of them. `None` if the file ends before it does.
@@ -139,11 +142,13 @@ impl Files {
         location: &str,
         ranges: Vec<Range<u64>>,
     ) -> Result<Option<Vec<Bytes>>> {
-        let file = self.open(location)?;
         let read = |ranges: Vec<Range<u64>>| {
-            self.request(file.clone(), |file| async move { file.read_ranges(&ranges).await })
+            self.request(location, move |file| {
+                let ranges = ranges.clone();
+                async move { file.read_ranges(&ranges).await }
+            })
         };
-        let fetched = if file.is_local() {
+        let fetched = if self.is_local(location) {
             read(ranges.clone()).await
         } else {
             let requests = ranges.iter().map(|range| read(vec![range.clone()])).collect_vec();
@@ -160,7 +165,7 @@ impl Files {
             }
             Ok(_) => Error::unavailable(format!(
                 "the store cut a read of {} short; retry",
-                file.location
+                self.resolve(location)
             )),
             Err(error) if error.is_retryable() => error,
             Err(error) => return Err(error),
@@ -176,28 +181,26 @@ impl Files {
         self.corrupt(location, format_args!("it ends before byte {end}"))
     }
 
-    fn open(&self, location: &str) -> Result<Arc<Object>> {
-        self.backend.open(self.resolve(location)).map(Arc::new)
-    }
-
+    /// `request` may be made twice, since a store may refuse credentials that can be renewed.
     async fn request<T, F>(
         &self,
-        object: Arc<Object>,
-        request: impl FnOnce(Arc<Object>) -> F,
+        location: &str,
+        request: impl Fn(Object) -> F + Send + Sync + 'static,
     ) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
         self.metrics.requests.add(1);
-        if object.is_local() {
-            return request(object).await;
+        let location = self.resolve(location);
+        if Location::parse(&location).is_local() {
+            return self.backend.request(&location, request).await;
         }
         // In a task of its own, a request ends and frees its turn even if its caller is not polled.
-        let (turns, request) = (self.caches.remote_requests.clone(), request(object));
+        let (turns, backend) = (self.caches.remote_requests.clone(), self.backend.clone());
         let in_turn = async move {
             let _turn = turns.acquire().await.map_err(|error| Error::bug(error.to_string()))?;
-            request.await
+            backend.request(&location, request).await
         };
         let outcome = SpawnedTask::spawn(in_turn.in_current_span()).join_unwind().await;
         outcome

@@ -7,16 +7,26 @@ mod files;
 mod location;
 mod object;
 mod relocation;
+mod renewing;
+mod scoped;
 
 pub(crate) use backend::Backend;
-#[cfg(feature = "lake-catalog")]
-pub(crate) use backend::ScopedStores;
 pub(crate) use cache::Cache;
 pub use cache::{CacheBudgets, Caches};
 pub use cloud::LakeStores;
-#[cfg(feature = "lake-catalog")]
 pub(crate) use cloud::Properties;
+#[cfg(feature = "glue-catalog")]
+pub(crate) use cloud::aws::public_endpoint;
+#[cfg(any(feature = "glue-catalog", all(feature = "rest-catalog", feature = "aws")))]
+pub(crate) use cloud::aws::{AwsIdentity, check_aws_name};
+#[cfg(feature = "rest-catalog")]
+pub(crate) use cloud::signer::{Headers, RemoteSigner, SignedRequest, UnsignedRequest};
 pub(crate) use files::Files;
 pub(crate) use location::absolute_location;
 pub(crate) use object::{Listed, Stamp, causes};
 pub(crate) use relocation::Relocation;
+#[cfg(feature = "rest-catalog")]
+pub(crate) use renewing::RENEWAL_MARGIN;
+#[cfg(feature = "rest-catalog")]
+pub(crate) use scoped::Vendor;
+pub(crate) use scoped::{ScopedStores, Scopes};

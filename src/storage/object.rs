@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use datafusion::execution::object_store::ObjectStoreRegistry;
 use futures::{TryStreamExt, future};
 use iceberg::io::FileIO;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use url::Url;
 
 use super::location::Location;
 use crate::model::{Error, Result};
@@ -78,8 +80,14 @@ impl From<ObjectMeta> for Listed {
 }
 
 impl Object {
-    pub fn is_local(&self) -> bool {
-        Location::parse(&self.location).is_local()
+    pub fn in_stores(
+        stores: &dyn ObjectStoreRegistry,
+        location: &str,
+        expiry: Option<DateTime<Utc>>,
+    ) -> Result<Self> {
+        let parsed = Location::parse(location);
+        let (store, key) = (store_at(stores, parsed.store_url()?, location)?, parsed.key()?);
+        Ok(Object { location: location.to_owned(), access: Access::Store { store, key, expiry } })
     }
 
     pub async fn read(&self) -> Result<(Bytes, Stamp)> {
@@ -182,11 +190,14 @@ impl Object {
         use io::ErrorKind::{
             InvalidFilename, IsADirectory, NotADirectory, NotFound, PermissionDenied,
         };
+        // It could not be built, or got no credentials or signature.
+        if let Some(ours) = causes(&error).find_map(|cause| cause.downcast_ref::<Error>()) {
+            return ours.clone();
+        }
         let location = &self.location;
         let has_expired = matches!(self.access, Access::Store { expiry: Some(expiry), .. } if expiry <= Utc::now());
         let failure = match kind_of(&error) {
             Some(NotFound | NotADirectory | IsADirectory) => self.missing(),
-            // Loading the table again brings new ones.
             Some(PermissionDenied) if has_expired => {
                 Error::unavailable("the credentials that the catalog vended have expired")
             }
@@ -211,9 +222,32 @@ impl Object {
     }
 }
 
+fn store_at(
+    stores: &dyn ObjectStoreRegistry,
+    mut url: Url,
+    location: &str,
+) -> Result<Arc<dyn ObjectStore>> {
+    let mut found = stores.get_store(&url);
+    if found.is_err() && matches!(url.scheme(), "s3a" | "s3n") && url.set_scheme("s3").is_ok() {
+        found = stores.get_store(&url);
+    }
+    found.map_err(|error| match Error::find(&error) {
+        Some(ours) => ours.clone(),
+        None => Error::invalid(format!(
+            "cannot read {location}: the session has no object store for {url}; \
+             register one with `register_object_store`"
+        ))
+        .caused_by(error),
+    })
+}
+
 /// What the types in `error` say. Its text may hold a path, and so any word.
 fn kind_of(error: &(dyn StdError + 'static)) -> Option<io::ErrorKind> {
     use object_store::Error as Store;
+    #[cfg(feature = "hdfs")]
+    if let Some(kind) = causes(error).find_map(|cause| hdfs_kind_of(cause.downcast_ref()?)) {
+        return Some(kind);
+    }
     causes(error).find_map(|cause| match cause.downcast_ref() {
         Some(Store::NotFound { .. }) => Some(io::ErrorKind::NotFound),
         Some(Store::PermissionDenied { .. } | Store::Unauthenticated { .. }) => {
@@ -222,6 +256,21 @@ fn kind_of(error: &(dyn StdError + 'static)) -> Option<io::ErrorKind> {
         Some(Store::InvalidPath { .. }) => Some(io::ErrorKind::InvalidFilename),
         _ => cause.downcast_ref().map(io::Error::kind),
     })
+}
+
+/// A name node's error is the name of a Java class.
+#[cfg(feature = "hdfs")]
+fn hdfs_kind_of(error: &hdfs_native::HdfsError) -> Option<io::ErrorKind> {
+    use hdfs_native::HdfsError::{FatalRPCError, GSSAPIError, NoSASLMechanism, RPCError};
+    match error {
+        RPCError(class, _) | FatalRPCError(class, _) => match class.rsplit('.').next()? {
+            "AccessControlException" => Some(io::ErrorKind::PermissionDenied),
+            "FileNotFoundException" => Some(io::ErrorKind::NotFound),
+            _ => None,
+        },
+        GSSAPIError(..) | NoSASLMechanism => Some(io::ErrorKind::PermissionDenied),
+        _ => None,
+    }
 }
 
 /// `error` and its causes, with those that an [`io::Error`] wraps and its `source` skips.

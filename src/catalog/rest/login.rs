@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use reqwest::RequestBuilder;
+use reqwest::{Request, RequestBuilder};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use tokio::sync::Mutex;
 
-use super::http::Http;
+use crate::catalog::http::{Answer, Http};
 use crate::catalog::settings::Settings;
 use crate::model::Result;
 
@@ -70,7 +70,13 @@ impl Login {
         self.method != Method::None
     }
 
-    pub async fn sign(&self, http: &Http, request: RequestBuilder) -> Result<RequestBuilder> {
+    /// `transmit` sends the request for a token, if one is needed.
+    pub async fn sign<F: Future<Output = Result<Answer>>>(
+        &self,
+        http: &Http,
+        request: RequestBuilder,
+        transmit: impl FnOnce(Request) -> F,
+    ) -> Result<RequestBuilder> {
         let token_request = match &self.method {
             Method::None => return Ok(request),
             Method::Basic(login) => {
@@ -82,7 +88,7 @@ impl Login {
         let mut held = self.token.lock().await;
         let token = match held.take() {
             Some(token) if token.renew_at.is_none_or(|at| Instant::now() < at) => token,
-            _ => token_request.send(http).await?,
+            _ => token_request.send(http, transmit).await?,
         };
         Ok(request.bearer_auth(&held.insert(token).value))
     }
@@ -107,10 +113,7 @@ impl Method {
             let value = auth(name).map(str::to_owned);
             value.ok_or_else(|| settings.refused(format!("`auth.{name}` is not set")))
         };
-        let kind = match properties.flag("rest.sigv4-enabled") {
-            Some(true) => Some("sigv4".to_owned()),
-            _ => auth("type").map(str::to_lowercase),
-        };
+        let kind = auth("type").map(str::to_lowercase);
         match kind.as_deref() {
             Some("basic") => Ok(Method::Basic(UserAndPassword {
                 user: required("basic.username")?,
@@ -129,9 +132,11 @@ impl Method {
                 }))
             }
             Some("noop" | "none") => Ok(Method::None),
-            None | Some("oauth2" | "legacyoauth2") => Self::of_credential_or_token(settings),
+            None | Some("oauth2" | "legacyoauth2" | "sigv4") => {
+                Self::of_credential_or_token(settings)
+            }
             Some(other) => Err(settings.refused(format!(
-                "{other} authentication is not supported, only oauth2 and basic"
+                "{other} authentication is not supported, only oauth2, basic and sigv4"
             ))),
         }
     }
@@ -163,7 +168,11 @@ impl Method {
 }
 
 impl TokenRequest {
-    async fn send(&self, http: &Http) -> Result<Token> {
+    async fn send<F: Future<Output = Result<Answer>>>(
+        &self,
+        http: &Http,
+        transmit: impl FnOnce(Request) -> F,
+    ) -> Result<Token> {
         let request = http.client.post(&self.url);
         let request = match &self.basic {
             Some(client) => request.basic_auth(&client.user, Some(&client.password)),
@@ -172,7 +181,7 @@ impl TokenRequest {
         let mut form = vec![("grant_type", "client_credentials")];
         form.extend(self.form.iter().map(|(key, value)| (*key, value.as_str())));
         let asked_at = Instant::now();
-        let answer = http.send(request.form(&form).build()).await?;
+        let answer = transmit(http.build(request.form(&form))?).await?;
         let TokenResponse { access_token, expires_in } = http.parse(&answer, "an OAuth token")?;
 
         let seconds = expires_in.as_f64().or_else(|| expires_in.as_str()?.trim().parse().ok());

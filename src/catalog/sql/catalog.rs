@@ -1,16 +1,14 @@
 //! Looks tables up in `iceberg_tables`.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use iceberg::{NamespaceIdent, TableIdent};
 use itertools::Itertools;
 
 use super::database::{Database, TextRow};
-use crate::catalog::locator::{Entry, Locator, Metadata};
+use crate::catalog::locator::{Entry, Locator, catalog_backend};
 use crate::catalog::settings::Settings;
 use crate::model::{Result, one_of};
-use crate::storage::{Backend, ScopedStores};
+use crate::storage::Backend;
 
 pub(in crate::catalog) struct SqlCatalog {
     database: Database,
@@ -24,7 +22,7 @@ impl SqlCatalog {
         let database = Database::new(settings.clone())?;
         let query = "SELECT DISTINCT catalog_name FROM iceberg_tables ORDER BY 1";
         let name = stored_name(&settings, database.column(query, &[]).await?)?;
-        let backend = Backend::Scoped(Arc::new(ScopedStores::new(&settings.properties, &[])));
+        let backend = catalog_backend(&settings.properties);
         Ok(SqlCatalog { database, name, backend })
     }
 }
@@ -58,11 +56,7 @@ impl Locator for SqlCatalog {
         let rows = self.database.select(query, &[&self.name, &namespace, table.name()]).await?;
         let location =
             rows.into_iter().filter(is_table).find_map(|mut row| row.remove("metadata_location"));
-        Ok(location.map(|location| Entry {
-            metadata: Metadata::File(location),
-            backend: self.backend.clone(),
-            tag: None,
-        }))
+        Ok(location.map(|location| Entry::of_file(location, &self.backend)))
     }
 
     async fn tables(&self, namespace: &NamespaceIdent) -> Result<Vec<String>> {
@@ -76,9 +70,13 @@ impl Locator for SqlCatalog {
             .collect())
     }
 
-    async fn namespaces_beside(&self, _: &NamespaceIdent) -> Result<Vec<String>> {
+    async fn namespaces(&self, parent: Option<&NamespaceIdent>) -> Result<Vec<NamespaceIdent>> {
+        if parent.is_some() {
+            return Ok(Vec::new());
+        }
         let query = "SELECT DISTINCT table_namespace FROM iceberg_tables WHERE catalog_name = $1 ORDER BY 1";
-        self.database.column(query, &[&self.name]).await
+        let names = self.database.column(query, &[&self.name]).await?;
+        Ok(names.into_iter().map(NamespaceIdent::new).collect())
     }
 }
 

@@ -2,15 +2,22 @@
 //!
 //! Nothing connects until a file is read, and no secret reaches an error or `Debug` output.
 
+#[cfg(feature = "aws")]
+pub(super) mod aws;
 #[cfg(feature = "azure")]
 mod azure;
 #[cfg(feature = "gcs")]
 mod gcs;
+#[cfg(feature = "hdfs")]
+mod hdfs;
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 mod http;
+#[cfg(feature = "s3")]
+mod lazy;
 mod properties;
 #[cfg(feature = "s3")]
 mod s3;
+pub(super) mod signer;
 mod stores;
 
 pub(crate) use properties::Properties;

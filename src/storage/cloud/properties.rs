@@ -1,11 +1,12 @@
 //! Configuration that knows which of its values are secret.
 
 // Which of these methods have a caller depends on the cargo features.
-#![cfg_attr(not(feature = "command"), allow(dead_code))]
+#![cfg_attr(not(feature = "lakes"), allow(dead_code))]
 
 use std::collections::BTreeMap;
 use std::fmt;
 
+use chrono::{DateTime, Utc};
 use itertools::Itertools;
 use url::Url;
 use url::form_urlencoded::byte_serialize;
@@ -30,6 +31,8 @@ const SETS: [Set; 4] = [
             "s3.session-token",
             "client.session-token",
             "s3.anonymous",
+            "s3.role-arn",
+            "client.role-arn",
         ],
     },
     Set { leading: &["gcs.oauth2.token"], others: &["gcs.no-auth"] },
@@ -86,6 +89,17 @@ impl Properties {
         self.iter().filter(is_kept).chain(others.iter()).collect()
     }
 
+    /// When the first of the credentials end, if the catalog that vended them said so.
+    pub fn expiry(&self) -> Option<DateTime<Utc>> {
+        let expiries = self.iter().filter(|(key, _)| key.contains("token-expires-at"));
+        DateTime::from_timestamp_millis(expiries.filter_map(|(_, ms)| ms.parse().ok()).min()?)
+    }
+
+    /// `None` if they do not say.
+    pub fn asks_for_remote_signing(&self) -> Option<bool> {
+        self.flag("s3.remote-signing-enabled").or(self.get("s3.signer").map(|_| true))
+    }
+
     pub fn has_secrets(&self) -> bool {
         self.iter().any(|(key, value)| !secrets(key, value).is_empty())
     }
@@ -108,7 +122,7 @@ fn secrets(key: &str, value: &str) -> Vec<String> {
         ["token", "secret", "password", "credential", "key", "connection", "authoriz", "cookie"];
     let key = key.to_lowercase();
     let is_marked = !key.ends_with("url") && MARKS.iter().any(|mark| key.contains(mark));
-    if is_marked || key == "sig" || key.starts_with("header.") {
+    if is_marked || key == "sig" || key.ends_with("signature") || key.starts_with("header.") {
         // A server may echo just the secret of `id:secret` or `Bearer secret`, or its form encoding.
         let last_part = value.rsplit([':', ' ']).next();
         let after_id = value.split_once(':').map(|(_, secret)| secret);

@@ -12,12 +12,14 @@ use parking_lot::Mutex;
 use url::{Position, Url};
 
 use super::properties::{BuildError, Properties};
+use super::signer::RemoteSigner;
 use crate::model::{Error, Result};
 
-/// An object store registry that reaches any S3, GCS or Azure bucket that a URL names.
+/// An object store registry that reaches any S3, GCS, Azure or HDFS store that a URL names.
 ///
 /// Settings come from PyIceberg's properties, such as `s3.endpoint`, and then from the standard
-/// `AWS_*`, `GOOGLE_*` and `AZURE_*` variables. Each cloud needs its cargo feature.
+/// `AWS_*`, `GOOGLE_*` and `AZURE_*` variables and AWS's profiles. Each store needs its cargo
+/// feature.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -34,6 +36,8 @@ use crate::model::{Error, Result};
 #[derive(Default)]
 pub struct LakeStores {
     properties: Properties,
+    #[cfg_attr(not(feature = "s3"), allow(dead_code))]
+    signer: Option<Arc<dyn RemoteSigner>>,
     /// By scheme and authority. Azure names the container in the user part, so that counts too.
     built: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
 }
@@ -43,7 +47,12 @@ impl LakeStores {
     pub fn new(
         properties: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {
-        LakeStores { properties: properties.into_iter().collect(), built: Mutex::default() }
+        LakeStores { properties: properties.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Has `signer` sign the requests to S3, in place of any credentials.
+    pub(in crate::storage) fn with_signer(self, signer: Option<Arc<dyn RemoteSigner>>) -> Self {
+        LakeStores { signer, ..self }
     }
 
     fn store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
@@ -67,7 +76,7 @@ impl LakeStores {
             "file" => Ok(Arc::new(LocalFileSystem::new())),
             #[cfg(feature = "s3")]
             "s3" | "s3a" | "s3n" => {
-                Ok(Arc::new(super::s3::build(url, leading_slashes(url), &self.properties)?))
+                super::s3::build(url, leading_slashes(url), &self.properties, self.signer.clone())
             }
             _ if !leading_slashes(url).is_empty() => {
                 Err("a key that begins with a slash can be read only from S3".into())
@@ -78,8 +87,10 @@ impl LakeStores {
             "abfs" | "abfss" | "wasb" | "wasbs" | "az" => {
                 Ok(Arc::new(super::azure::build(url, &self.properties)?))
             }
-            _ => Err("the schemes are file, s3, gs and abfss, \
-                      with the cargo features `s3`, `gcs` and `azure`"
+            #[cfg(feature = "hdfs")]
+            "hdfs" | "viewfs" => Ok(Arc::new(super::hdfs::build(url, &self.properties)?)),
+            _ => Err("the schemes are file, s3, gs, abfss and hdfs, \
+                      with the cargo features `s3`, `gcs`, `azure` and `hdfs`"
                 .into()),
         }
     }

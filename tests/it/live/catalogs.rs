@@ -1,7 +1,5 @@
 //! Configuration, catalogs and cloud stores, against SQLite and a mock server.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use itertools::Itertools;
 use serde_json::{Value, json};
 use sqlx::ConnectOptions;
@@ -35,11 +33,11 @@ fn sqlite_catalog(home: &Home, table: &TestTable) {
 }
 
 /// A feed's rows in a fixed order.
-fn sorted(rows: Vec<Value>) -> Vec<String> {
+pub fn sorted(rows: Vec<Value>) -> Vec<String> {
     rows.iter().map(Value::to_string).sorted().collect()
 }
 
-fn local_feed(case: &str) -> Vec<String> {
+pub fn local_feed(case: &str) -> Vec<String> {
     sorted(Home::new().run(&["read", &fixture(case)]).json())
 }
 
@@ -56,14 +54,14 @@ fn a_sql_catalog_is_found_by_file_variable_or_flag() {
 
     home.write(
         ".pyiceberg.yaml",
-        "catalog:\n  Prod:\n    URI: sqlite:///catalog.db\n  old:\n    type: hive\n",
+        "catalog:\n  Prod:\n    URI: sqlite:///catalog.db\n  old:\n    type: dynamodb\n",
     );
     assert_eq!(read(&home, &["prod.shop.orders"]), THREE_COMMITS);
     assert_eq!(read(&home, &["prod.shop.eu.orders"]), THREE_COMMITS);
     home.run(&["read", "prod.shop.order"]).fails(1, "did you mean `orders`");
     home.run(&["read", "prd.shop.orders"]).fails(1, "did you mean `prod`");
     home.run(&["read", "shop.orders"]).fails(1, "--catalog can be old, prod");
-    home.run(&["read", "old.shop.orders"]).fails(1, "type 'hive' is not supported");
+    home.run(&["read", "old.shop.orders"]).fails(1, "type 'dynamodb' is not supported");
     home.run(&["read", "prod.shop.orders", "--property=uri=sqlite:///no.db"])
         .fails(1, "unable to open");
 
@@ -100,17 +98,14 @@ fn a_broken_configuration_matters_only_to_catalog_tables() {
 }
 
 #[test]
-fn each_cloud_is_read_with_its_own_properties() {
+fn s3_and_gcs_are_read_with_their_own_properties() {
     let store = Server::start(Response::fixture_object);
     let (url, expected) = (store.url(), local_feed("awkward_names"));
     let s3 = store.s3_properties().map(|(key, value)| format!("{key}={value}"));
     let gcs = [format!("gcs.service.host={url}"), "gcs.oauth2.token=dummy-token".to_owned()];
-    let azure =
-        [format!("adls.connection-string=BlobEndpoint={url};SharedAccessSignature=sig=dummy")];
     for (root, properties, sign) in [
         ("s3a://corpus", &s3[..], "Credential=dummy-id/"),
         ("gs://corpus", &gcs, "Bearer dummy-token"),
-        ("abfss://corpus@account.dfs.core.windows.net", &azure, "?sig=dummy"),
     ] {
         let (table, before) = (format!("{root}/awkward_names/table"), store.requests().len());
         let flags = properties.iter().flat_map(|property| ["--property", property]);
@@ -149,7 +144,7 @@ fn properties_outrank_the_cloud_variables_as_a_whole() {
     assert!(request.header("authorization").contains("=own/"));
     assert_eq!(request.header("x-amz-security-token"), "");
     home.run(&["log", "s3://corpus/t", "--property=s3.access-key-id=own"]).fails(1, "set together");
-    home.run(&["log", "hdfs://corpus/t"]).fails(1, "the schemes are");
+    home.run(&["log", "ftp://corpus/t"]).fails(1, "the schemes are");
 }
 
 /// A home whose catalog `prod` is `catalog`, with more `settings`, and whose S3 is `store`.
@@ -198,22 +193,16 @@ fn each_file_is_read_with_the_credentials_vended_for_its_longest_prefix() {
 }
 
 #[test]
-fn expired_vended_credentials_are_renewed() {
-    let store = Server::start(|request| match request.header("authorization").contains("=old/") {
-        true => Response::new(403, ""),
-        false => Response::fixture_object(request),
-    });
-    let loads = AtomicUsize::new(0);
-    let catalog = Server::start(move |request| {
-        let is_load = request.method == "GET" && request.target.ends_with("/orders");
-        let is_early = loads.fetch_add(is_load.into(), Ordering::SeqCst) < 2;
-        let mut config = keys(if is_early { "old" } else { "new" });
+fn vended_credentials_that_come_expired_are_a_fault_that_may_pass() {
+    let store = Server::start(|_| Response::new(403, ""));
+    let catalog = Server::start(|request| {
+        let mut config = keys("old");
         config["s3.session-token-expires-at-ms"] = "1000".into();
         Response::catalog(request, json!({ "config": config }))
     });
-    let done = rest_home(&catalog, &store, "").run(&["read", "prod.shop.orders"]);
-    assert_eq!(sorted(done.json()), local_feed("appends"));
-    assert!(done.stderr.contains("have expired"), "{}", done.stderr);
+    let done = rest_home(&catalog, &store, "").run(&["read", "prod.shop.orders", "--retries=1"]);
+    done.fails(1, "have expired");
+    assert!(done.stderr.contains("retrying"), "{}", done.stderr);
 }
 
 #[test]
@@ -264,7 +253,8 @@ fn pyicebergs_auth_section_is_understood_or_refused() {
     let login = catalog.requests().into_iter().find(|request| request.target == "/login").unwrap();
     assert_eq!(login.header("authorization"), "Basic bWU6cGFzcw==");
     assert_eq!(login.body, "grant_type=client_credentials");
-    log("rest.sigv4-enabled: true").fails(1, "sigv4 authentication is not supported");
+    log("rest.sigv4-enabled: true").fails(1, "no AWS region");
+    log("auth: {type: google}").fails(1, "google authentication is not supported");
 }
 
 #[test]

@@ -52,6 +52,7 @@ impl Home {
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.env("AWS_EC2_METADATA_DISABLED", "true");
         command.env("HOME", self.folder.path()).envs(self.variables.iter().cloned());
         command.current_dir(self.folder.path()).stdin(Stdio::null());
         command

@@ -5,10 +5,12 @@
 mod catalogs;
 pub mod command;
 mod costs;
+mod credentials;
 mod encoding;
 mod faults;
 mod following;
 mod formats;
+mod metastores;
 pub mod mock;
 mod reading;
 mod replica;

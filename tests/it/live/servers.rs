@@ -18,7 +18,7 @@ fn lake() -> Home {
     let keys = format!("s3.access-key-id: {key}\n    s3.secret-access-key: {secret}");
     let (rest, authority) = (setting("TEST_REST_URI"), setting("TEST_REST_CA"));
     let postgres = setting("TEST_POSTGRES_URI");
-    let home = Home::new().with_variable("AWS_EC2_METADATA_DISABLED", "true");
+    let home = Home::new();
     // The REST catalog gets no S3 keys, since it vends them.
     let yaml = format!(
         "catalog:

@@ -2,21 +2,32 @@
 //!
 //! An answer may hold credentials anywhere, so an error quotes only its status and message.
 
+// Glue needs only a part.
+#![cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
+
 use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
 use itertools::Itertools;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Client, Identity, Request, StatusCode};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Certificate, Client, Identity, Request, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::catalog::settings::Settings;
+use super::settings::Settings;
 use crate::model::{Error, Result};
 use crate::storage::{Properties, causes};
 
-#[derive(Clone)]
+/// The errors that may pass, of those that AWS's services send with status 400.
+const PASSING_AWS_ERRORS: [&str; 5] = [
+    "ThrottlingException",
+    "OperationTimeoutException",
+    "InternalServiceException",
+    "ResourceNotReadyException",
+    "FederationSourceRetryableException",
+];
+
 pub(super) struct Http {
     pub client: Client,
     pub settings: Settings,
@@ -26,14 +37,25 @@ pub(super) struct Answer {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// What the request logged in with, which the body may echo.
-    authorization: Option<HeaderValue>,
+    /// The request's headers, whose secrets the body may echo.
+    sent: Properties,
 }
 
 impl Answer {
     /// Whether the server does not accept the login. A new token may do.
     pub fn is_unauthenticated(&self) -> bool {
         matches!(self.status.as_u16(), 401 | 419)
+    }
+
+    /// The code of an AWS service's error, which comes as `namespace#Code:details`, or a part.
+    pub fn aws_error(&self) -> Option<String> {
+        if self.status.is_success() {
+            return None;
+        }
+        let body: Json = serde_json::from_slice(&self.body).unwrap_or_default();
+        let header = self.headers.get("x-amzn-errortype").and_then(|kind| kind.to_str().ok());
+        let kind = header.or(body["__type"].as_str())?;
+        Some(kind.split(':').next()?.rsplit('#').next()?.to_owned())
     }
 }
 
@@ -78,27 +100,33 @@ impl Http {
         Ok(headers)
     }
 
-    pub async fn send(&self, request: reqwest::Result<Request>) -> Result<Answer> {
-        let exchange = async {
-            let request = request?;
-            let authorization = request.headers().get(AUTHORIZATION).cloned();
-            let response = self.client.execute(request).await?;
-            let (status, headers) = (response.status(), response.headers().clone());
-            Ok(Answer { status, headers, body: response.bytes().await?, authorization })
-        };
-        exchange.await.map_err(|error: reqwest::Error| {
-            let error = error.without_url();
-            let problem = causes(&error).map(ToString::to_string).dedup().join(": ");
-            // That is how TLS reports a certificate that it does not trust.
-            let is_untrusted = error.is_connect()
-                && (causes(&error).filter_map(|cause| cause.downcast_ref::<io::Error>()))
-                    .any(|cause| cause.kind() == io::ErrorKind::InvalidData);
-            if is_untrusted || error.is_builder() || error.is_redirect() {
-                self.settings.refused(problem).caused_by(error)
-            } else {
-                self.settings.transient(problem).caused_by(error)
-            }
-        })
+    pub fn build(&self, request: RequestBuilder) -> Result<Request> {
+        request.build().map_err(|error| self.unanswered(error))
+    }
+
+    pub async fn send(&self, request: Request) -> Result<Answer> {
+        let sent = (request.headers().iter())
+            .filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)))
+            .collect();
+        let response =
+            self.client.execute(request).await.map_err(|error| self.unanswered(error))?;
+        let (status, headers) = (response.status(), response.headers().clone());
+        let body = response.bytes().await.map_err(|error| self.unanswered(error))?;
+        Ok(Answer { status, headers, body, sent })
+    }
+
+    fn unanswered(&self, error: reqwest::Error) -> Error {
+        let error = error.without_url();
+        let problem = causes(&error).map(ToString::to_string).dedup().join(": ");
+        // That is how TLS reports a certificate that it does not trust.
+        let is_untrusted = error.is_connect()
+            && (causes(&error).filter_map(|cause| cause.downcast_ref::<io::Error>()))
+                .any(|cause| cause.kind() == io::ErrorKind::InvalidData);
+        if is_untrusted || error.is_builder() || error.is_redirect() {
+            self.settings.refused(problem).caused_by(error)
+        } else {
+            self.settings.transient(problem).caused_by(error)
+        }
     }
 
     /// The body of a successful answer. `what` says what it should be.
@@ -124,19 +152,24 @@ impl Http {
         let body: Json = serde_json::from_slice(&answer.body).unwrap_or_default();
         // A catalog's errors are objects, and a token server's are a code and a description.
         let parts = [&body["error"]["message"], &body["error"], &body["error_description"]];
-        let reason = parts.into_iter().filter_map(Json::as_str).join(": ");
-        let sent = answer.authorization.as_ref().and_then(|header| header.to_str().ok());
-        let sent: Properties = sent.map(|header| ("authorization", header)).into_iter().collect();
+        let parts = parts.into_iter().filter_map(Json::as_str);
+        // After its first line, AWS's message quotes the signed request.
+        let aws_message = body["message"].as_str().or(body["Message"].as_str());
+        let aws_message = aws_message.and_then(|message| message.lines().next());
+        let aws_error = answer.aws_error();
+        let reason = aws_error.as_deref().into_iter().chain(aws_message).chain(parts).join(": ");
         let mut problem = format!("it answered {}", answer.status);
         if !reason.is_empty() {
-            problem += &format!(" ({})", sent.redact(&reason));
+            problem += &format!(" ({})", answer.sent.redact(&reason));
         }
         if answer.is_unauthenticated() {
             return Error::invalid(
                 self.settings.message(problem, "check its `token` or `credential`"),
             );
         }
+        let may_pass = aws_error.is_some_and(|code| PASSING_AWS_ERRORS.contains(&code.as_str()));
         match answer.status.as_u16() {
+            400 if may_pass => self.settings.transient(problem),
             408 | 429 | 500.. => self.settings.transient(problem),
             _ => self.settings.refused(problem),
         }
