@@ -9,6 +9,7 @@
 //! | `pushdown` | narrow queries beside whole ones | 1,000,000 |
 //! | `growth` | ten times the rows, files and commits | 1,000,000 |
 //! | `follower` | one more upsert, with and without the cache | 1,000,000 |
+//! | `formats` | an append in Avro and in ORC (`--features orc`), beside their libraries | 1,000,000 |
 //! | `memory` | windows far larger than a 256 MiB pool | 10,000,000 |
 //!
 //! Each figure is the best of three runs, from a new session to the last row. `decode` is plain
@@ -16,6 +17,7 @@
 //! `cargo test --bench workloads` runs every scenario at a tiny size.
 
 mod follower;
+mod formats;
 mod measure;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -28,7 +30,8 @@ use self::measure::{Query, print_heading};
 use self::support::Mode::{CopyOnWrite, MergeOnRead};
 use self::tables::Workload;
 
-const SCENARIOS: [&str; 6] = ["workloads", "remote", "pushdown", "growth", "follower", "memory"];
+const SCENARIOS: [&str; 7] =
+    ["workloads", "remote", "pushdown", "growth", "follower", "formats", "memory"];
 const FEWEST_ROWS: usize = 10_000;
 
 #[tokio::main]
@@ -61,6 +64,7 @@ async fn main() -> ExitCode {
             "pushdown" => pushdown(rows).await,
             "growth" => growth(rows).await,
             "follower" => follower::report(rows).await,
+            "formats" => formats::run(rows).await,
             _ => memory(rows).await,
         }
     }

@@ -5,19 +5,23 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Int64Array, ListArray, MapArray, StructArray,
-    UInt32Array, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, FixedSizeBinaryArray, Int64Array, ListArray, MapArray,
+    StructArray, UInt32Array, new_null_array,
 };
 use arrow::buffer::NullBuffer;
 use arrow::compute::{CastOptions, cast, cast_with_options, nullif, take};
 use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int64Type, TimeUnit,
+    ArrowPrimitiveType, DataType, Decimal128Type, Float32Type, Float64Type, Int64Type, TimeUnit,
 };
 use arrow::error::ArrowError;
 use itertools::Itertools;
+use uuid::Uuid;
 
 use super::constants::entry_fields;
 use super::variant::canonical_variants;
+
+/// Timestamps of any range, as ORC's decoder gives them.
+pub(super) const NANOSECONDS: DataType = DataType::Decimal128(38, 9);
 
 /// Where a wanted field's values come from.
 pub(super) enum Source {
@@ -53,7 +57,7 @@ pub(super) fn is_readable(from: &DataType, to: &DataType) -> bool {
         (D::Null, _) | (D::Float32, D::Float64) | (D::Date32, D::Timestamp(_, None)) => true,
         (D::Timestamp(..), D::Timestamp(..)) | (D::Time32(_) | D::Time64(_), D::Time64(_)) => true,
         (D::Utf8 | D::Binary | D::FixedSizeBinary(_), D::Utf8 | D::LargeBinary) => true,
-        (D::Binary, D::FixedSizeBinary(_)) => true,
+        (D::Binary, D::FixedSizeBinary(_)) | (D::Utf8, D::FixedSizeBinary(16)) => true,
         (D::Decimal128(..) | D::Decimal256(..), D::Decimal128(..)) => true,
         // Numbers without their annotation are in the column's unit.
         (D::Int64, D::Timestamp(..) | D::Time64(_)) | (D::Int32, D::Date32) => true,
@@ -68,6 +72,25 @@ pub(super) fn promote(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Arrow
     };
     match (array.data_type(), to) {
         (from, to) if from == to => Ok(array.clone()),
+        // Every stored zone is UTC, so no value changes.
+        (DataType::Timestamp(stored, _), DataType::Timestamp(wanted, _)) if stored == wanted => {
+            cast(&cast(array, &DataType::Int64)?, to)
+        }
+        (from, DataType::Timestamp(unit, _)) if *from == NANOSECONDS => {
+            let nanos = array.as_primitive::<Decimal128Type>();
+            cast(&nanos.try_unary::<_, Int64Type, _>(|nanos| in_unit(nanos, *unit))?, to)
+        }
+        // Avro's own UUIDs are text.
+        (DataType::Utf8, DataType::FixedSizeBinary(16)) => {
+            let uuids =
+                array.as_string::<i32>().iter().map(|text| text.map(Uuid::try_parse).transpose());
+            let uuids: Vec<_> =
+                uuids.try_collect().map_err(|error| ArrowError::CastError(error.to_string()))?;
+            Ok(Arc::new(FixedSizeBinaryArray::try_from_sparse_iter_with_size(
+                uuids.into_iter(),
+                16,
+            )?))
+        }
         (DataType::Date32, DataType::Timestamp(..)) => {
             strictly(&cast(array, &DataType::Timestamp(TimeUnit::Second, None))?, to)
         }
@@ -88,6 +111,16 @@ pub(super) fn promote(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Arrow
         }
         _ => strictly(array, to),
     }
+}
+
+/// `nanos` as a timestamp in nanoseconds or, rounded down, in microseconds.
+fn in_unit(nanos: i128, unit: TimeUnit) -> Result<i64, ArrowError> {
+    let value = match (i64::try_from(nanos), unit) {
+        (narrow, TimeUnit::Nanosecond) => narrow,
+        (Ok(narrow), _) => Ok(narrow.div_euclid(1000)),
+        (Err(_), _) => nanos.div_euclid(1000).try_into(),
+    };
+    value.map_err(|_| ArrowError::CastError("a timestamp is out of its column's range".to_owned()))
 }
 
 /// Makes all NaNs one. They are equal as values, but Arrow compares and sorts them by their bits.

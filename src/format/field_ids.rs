@@ -3,15 +3,24 @@
 //! A column's own id always stands. The others get theirs from the table's name mapping or, if
 //! it has none, from the schema of the commit that added the file.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::datatypes::{DataType, Field};
 use iceberg::spec::{MappedField, NameMapping, NestedFieldRef, Type};
 use itertools::Itertools;
+use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 
 use super::reserved::position_delete_fields;
 use super::stored::StoredField;
 use crate::model::{Error, Result};
 use crate::table::{Content, ContentFile, Layouts};
+
+/// A field that carries its `id` as [`StoredField::index`] expects.
+pub(super) fn field_with_id(name: &str, id: Option<i32>, data_type: DataType) -> Field {
+    let id = id.map(|id| (PARQUET_FIELD_ID_META_KEY.to_owned(), id.to_string()));
+    Field::new(name, data_type, true).with_metadata(HashMap::from_iter(id))
+}
 
 pub(super) fn complete_ids(
     stored: &mut [StoredField],

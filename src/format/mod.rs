@@ -1,13 +1,16 @@
 //! Chosen rows and columns of one data or delete file, by field id.
 //!
 //! A file format is a folder with one function, which takes a [`scan::Scan`] and gives a
-//! [`scan::OpenFile`], and one arm in `reader.rs`. It decodes columns as the file stores them.
+//! [`scan::Decoding`], and one arm in `reader.rs`. It decodes columns as the file stores them.
 //! Finding them by id, promoting them and filling in the missing ones is shared.
 
+mod avro;
 mod constants;
 mod convert;
 mod field_ids;
 mod matching;
+#[cfg(feature = "orc")]
+mod orc;
 mod parquet;
 mod position_deletes;
 mod reader;

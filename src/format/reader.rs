@@ -10,12 +10,14 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 use itertools::Itertools;
 
-use super::convert::Source;
+use super::avro;
+#[cfg(feature = "orc")]
+use super::orc;
 use super::parquet::{self, SharedValues};
 use super::row_set::RowSet;
-use super::scan::{Batches, OpenFile, Scan};
+use super::scan::{Batches, Decoding, Scan, StoredRows};
 use super::selection::Selection;
-use crate::model::{Error, Result, Side, Sides, batch_of};
+use crate::model::{Result, Side, Sides, batch_of};
 use crate::storage::Files;
 use crate::table::{ContentFile, FileFormat, Layouts};
 
@@ -67,41 +69,37 @@ impl FileReader {
                 scan.files.metrics.bytes_skipped.add(scan.file.size as usize);
                 return;
             }
-            let OpenFile { binding, rows, mut decoded } = open(&scan, rows).await?;
-            let needs_positions = binding.sources.iter().any(Source::needs_positions);
-            let mut left = rows.len() as usize;
-            let mut upcoming = rows.into_iter().map(i64::from);
-            while left > 0 {
-                let (stored, count) = match &mut decoded {
-                    None => (Vec::new(), binding.batch_size.min(left)),
-                    Some(batches) => {
-                        let batch = batches.try_next().await?.filter(|batch| batch.num_rows() <= left);
-                        let batch = batch.ok_or_else(|| Error::bug("a decoder gave other rows than it promised"))?;
-                        (batch.columns().to_vec(), batch.num_rows())
-                    }
-                };
-                left -= count;
-                let positions = if needs_positions { upcoming.by_ref().take(count).collect() } else { Vec::new() };
-                let columns = binding.sources.iter().zip(scan.selection.schema.fields());
+            let Decoding { sources, mut rows } = open(&scan, rows).await?;
+            let mut is_first = true;
+            while let Some(StoredRows { columns: stored, count, positions }) = rows.try_next().await? {
+                if !std::mem::take(&mut is_first) {
+                    // Lets fetches start, and a dropped query stop.
+                    tokio::task::yield_now().await;
+                }
+                let columns = sources.iter().zip(scan.selection.schema.fields());
                 let columns = columns.map(|(source, field)| source.build(&stored, count, &positions, field.data_type()));
                 let columns = columns.try_collect().map_err(|error| scan.misfit(error))?;
                 drop(stored);
                 yield batch_of(&scan.selection.schema, columns, count)?;
-                if left > 0 {
-                    // Lets fetches start, and a dropped query stop.
-                    tokio::task::yield_now().await;
-                }
             }
         })
     }
 }
 
 #[tracing::instrument(level = "debug", name = "open_file", skip_all, fields(path = scan.file.path))]
-async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFile> {
+async fn open(scan: &Scan, rows: RowSet) -> Result<Decoding> {
     scan.file.check_readable()?;
     scan.files.metrics.files_read.add(1);
     match &scan.file.format {
-        FileFormat::Parquet => parquet::open(scan, rows).await,
+        FileFormat::Parquet => parquet::open(scan, rows).await.map(Decoding::from),
+        FileFormat::Avro => avro::open(scan, rows).await,
+        #[cfg(feature = "orc")]
+        FileFormat::Orc => orc::open(scan, rows).await.map(Decoding::from),
+        #[cfg(not(feature = "orc"))]
+        FileFormat::Orc => Err(crate::model::Error::unsupported(format!(
+            "{} is an ORC file; build datafusion-iceberg-changes with the feature `orc`",
+            scan.file.path
+        ))),
         other => Err(scan.file.unsupported(&format!("in the {} format", other.name()))),
     }
 }

@@ -1,6 +1,6 @@
 //! Rows of a file whose length is not known until it is opened: a recorded count may be wrong.
 
-use std::ops::Sub;
+use std::ops::{Range, Sub};
 
 use roaring::RoaringBitmap;
 
@@ -23,6 +23,20 @@ impl RowSet {
     /// Whether it is empty in a file of any length.
     pub fn is_none(&self) -> bool {
         matches!(self, Self::Only(rows) if rows.is_empty())
+    }
+
+    pub fn contains(&self, row: u32) -> bool {
+        match self {
+            Self::Only(rows) => rows.contains(row),
+            Self::AllBut(left_out) => !left_out.contains(row),
+        }
+    }
+
+    pub fn has_any(&self, within: Range<u32>) -> bool {
+        match self {
+            Self::Only(rows) => rows.range(within).next().is_some(),
+            Self::AllBut(left_out) => !left_out.contains_range(within),
+        }
     }
 
     /// Its positions in a file of `count` rows.

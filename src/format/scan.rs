@@ -1,12 +1,15 @@
 //! What a file format is asked for, and what it answers.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Fields};
 use arrow::error::ArrowError;
+use async_stream::try_stream;
 use datafusion::common::ScalarValue;
 use datafusion::execution::memory_pool::MemoryReservation;
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use iceberg::spec::NestedField;
 use roaring::RoaringBitmap;
@@ -26,6 +29,7 @@ const LEAST_BATCH_BYTES: u64 = 64 << 10;
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 /// One reading of one file.
+#[derive(Clone)]
 pub(super) struct Scan {
     pub files: Files,
     pub layouts: Arc<Layouts>,
@@ -74,6 +78,54 @@ pub(super) struct OpenFile {
     pub decoded: Option<Batches>,
 }
 
+/// The rows of a file as they are decoded, and how they give the selected columns.
+pub(super) struct Decoding {
+    pub sources: Vec<Source>,
+    pub rows: BoxStream<'static, Result<StoredRows>>,
+}
+
+/// Some rows of a binding's leaves.
+pub(super) struct StoredRows {
+    pub columns: Vec<ArrayRef>,
+    pub count: usize,
+    /// May be empty unless a source needs them.
+    pub positions: Vec<i64>,
+}
+
+impl From<OpenFile> for Decoding {
+    fn from(OpenFile { binding, rows, mut decoded }: OpenFile) -> Self {
+        let Binding { sources, batch_size, .. } = binding;
+        let needs_positions = sources.iter().any(Source::needs_positions);
+        let mut left = rows.len() as usize;
+        let mut upcoming = rows.into_iter().map(i64::from);
+        let rows = Box::pin(try_stream! {
+            while left > 0 {
+                let (columns, count) = match &mut decoded {
+                    None => (Vec::new(), batch_size.min(left)),
+                    Some(batches) => {
+                        let batch = batches.try_next().await?.filter(|batch| batch.num_rows() <= left);
+                        let batch = batch.ok_or_else(|| Error::bug("a decoder gave other rows than it promised"))?;
+                        (batch.columns().to_vec(), batch.num_rows())
+                    }
+                };
+                left -= count;
+                let positions = if needs_positions { upcoming.by_ref().take(count).collect() } else { Vec::new() };
+                yield StoredRows { columns, count, positions };
+            }
+        });
+        Self { sources, rows }
+    }
+}
+
+/// Counts `bytes` that a scan cannot do without. It goes on when the pool is full, unless they are many.
+pub(super) fn hold(memory: &MemoryReservation, bytes: usize) -> Result<()> {
+    const MOST_UNRESERVED_BYTES: usize = 64 << 20;
+    match memory.try_resize(bytes) {
+        Err(error) if bytes > MOST_UNRESERVED_BYTES => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 impl Scan {
     /// Rows are wide at times; batches of more than about this many bytes are made shorter.
     pub fn batch_bytes(&self) -> u64 {
@@ -104,6 +156,23 @@ impl Scan {
         Ok(Binding { stored, sources, leaves, tested, batch_size })
     }
 
+    pub fn corrupt(&self, problem: impl std::fmt::Display) -> Error {
+        self.files.corrupt(&self.file.path, problem)
+    }
+
+    pub fn too_long(&self) -> Error {
+        self.file.unsupported(&format!("over {} rows long", u32::MAX))
+    }
+
+    /// Runs a call into a decoding library. Its errors and panics mean that the file is damaged.
+    #[cfg(feature = "orc")]
+    pub fn guarded<T, E: std::error::Error + Send + Sync + 'static>(
+        &self,
+        call: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T> {
+        guarded(&self.files, &self.file.path, self.file.format.name(), call)
+    }
+
     /// The error for a column or value that cannot become the selected one.
     pub fn misfit(&self, error: ArrowError) -> Error {
         let path = &self.file.path;
@@ -118,6 +187,24 @@ impl Scan {
             other => misfit(other),
         };
         failure.caused_by(error)
+    }
+}
+
+/// Runs a call into the library for `format`, which panics on some corrupt input.
+pub(super) fn guarded<T, E: std::error::Error + Send + Sync + 'static>(
+    files: &Files,
+    location: &str,
+    format: &str,
+    call: impl FnOnce() -> Result<T, E>,
+) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|error| files.corrupt(location, &error).caused_by(error)),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            let cause = std::io::Error::other(text.unwrap_or("the decoder panicked"));
+            Err(files.corrupt(location, format_args!("it is not valid {format}")).caused_by(cause))
+        }
     }
 }
 

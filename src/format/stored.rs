@@ -28,6 +28,12 @@ impl StoredField {
         fields.iter().map(|field| Self::new(field, field.name(), &mut next_leaf)).collect()
     }
 
+    /// Whether one of the sorted `leaves` lies within it.
+    pub fn holds_any(&self, leaves: &[usize]) -> bool {
+        let first = leaves.partition_point(|leaf| *leaf < self.leaves.start);
+        leaves.get(first).is_some_and(|leaf| *leaf < self.leaves.end)
+    }
+
     fn new(field: &FieldRef, name: &str, next_leaf: &mut usize) -> Self {
         let named_children = match field.data_type() {
             DataType::Struct(fields) => {

@@ -31,7 +31,7 @@ pub(crate) use stand_ins::{Spatial, SpatialNotes, UNKNOWN_STAND_IN, is_unknown, 
 pub(crate) use task::{blocking, spawn, timed};
 pub use text::escape_controls;
 pub(crate) use text::{one_of, printable, steers_terminal};
-pub(crate) use types::{arrow_field, arrow_schema, arrow_type, batch_of, promotes};
+pub(crate) use types::{arrow_field, arrow_schema, arrow_type, batch_of, map_type, promotes};
 pub(crate) use value::Value;
 pub use variant::variant_to_json;
 pub(crate) use variant::{MAX_VARIANT_DEPTH, is_variant, variant_fields};

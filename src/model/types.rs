@@ -65,7 +65,7 @@ fn noted_type(kind: &Type, notes: &SpatialNotes) -> DataType {
     }
 }
 
-fn map_type(key: Field, value: Field) -> DataType {
+pub(crate) fn map_type(key: Field, value: Field) -> DataType {
     let entry = vec![key.with_nullable(false), value];
     DataType::Map(Arc::new(Field::new_struct(DEFAULT_MAP_FIELD_NAME, entry, false)), false)
 }

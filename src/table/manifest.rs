@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
 use iceberg::spec::Transform;
+use itertools::Itertools;
 
 use super::avro::{AvroType, Container, Cursor, Decoded, Records, ids};
 use super::statistics::{Statistic, Statistics};
@@ -48,7 +49,7 @@ pub(crate) async fn read_manifest(
 
 fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decoded<Manifest> {
     let container = Container::open(bytes, Records::ManifestEntries)?;
-    let spec_id = manifest.spec_id.or(container.spec_id).unwrap_or(0);
+    let spec_id = manifest.spec_id.or(container.header.spec_id).unwrap_or(0);
     let spec = table
         .specs
         .get(&spec_id)
@@ -175,12 +176,18 @@ fn content_file(
 fn encoded_map<'a>(kind: &AvroType, cursor: &mut Cursor<'a>, of_bounds: bool) -> Decoded<&'a [u8]> {
     let kind = cursor.branch(kind)?;
     let start = cursor.rest();
-    if let AvroType::Array(entry) = kind
-        && let AvroType::Record(fields) = &**entry
-        && let [(_, AvroType::Varint), (_, value)] = &fields[..]
+    let parts = match kind {
+        AvroType::Map(entry) => Some((&entry.key.kind, &entry.value.kind)),
+        // Some writers leave out the mark of a map.
+        AvroType::Array(entry) if let AvroType::Record(fields) = &entry.kind => {
+            fields.iter().map(|field| &field.kind).collect_tuple()
+        }
+        _ => None,
+    };
+    if let Some((AvroType::Varint(_), value)) = parts
         && matches!(
             (value, of_bounds),
-            (AvroType::Varint, false) | (AvroType::Bytes { size: None, .. }, true)
+            (AvroType::Varint(_), false) | (AvroType::Bytes { size: None, .. }, true)
         )
     {
         cursor.items(|cursor| {

@@ -1,6 +1,6 @@
 //! What a table's metadata says: schemas, snapshots, and the manifests that list its files.
 
-mod avro;
+pub(crate) mod avro;
 mod commits;
 mod content_file;
 mod file_names;

@@ -138,10 +138,9 @@ async fn a_wrong_recorded_file_size_is_no_obstacle() {
 }
 
 #[tokio::test]
-async fn orc_avro_and_encrypted_files_are_unsupported() {
+async fn encrypted_files_and_other_formats_are_unsupported() {
     for (table, cause) in [
-        (misdescribed(|entry| entry.file_format(DataFileFormat::Orc)), "orc"),
-        (misdescribed(|entry| entry.file_format(DataFileFormat::Avro)), "avro"),
+        (misdescribed(|entry| entry.file_format(DataFileFormat::Puffin)), "puffin"),
         (misdescribed(|entry| entry.key_metadata(Some(vec![1, 2, 3]))), "encrypted"),
     ] {
         let error = feed_error(&session_of(&table).await, FEED).await;
@@ -169,8 +168,9 @@ async fn error_after(edit: impl FnOnce(&mut Value)) -> Error {
 async fn unsupported_metadata_is_named() {
     for (pointer, value, cause) in [
         ("/format-version", json!(9), "9"),
-        ("/schemas/0/fields/1/type", json!("geometry"), "geometry"),
-        ("/schemas/0/fields/1/type", json!("geography(srid:4326)"), "geography"),
+        ("/schemas/0/fields/1/type", json!("interval"), "interval"),
+        ("/schemas/0/fields/1/type", json!("geography(srid:4326, rhumb)"), "rhumb"),
+        ("/schemas/0/fields/1/type", json!("fixed[0]"), "fixed[0]"),
     ] {
         let error = error_after(|metadata| *metadata.pointer_mut(pointer).unwrap() = value).await;
         assert!(matches!(error, Error::Unsupported(_)), "{error:?}");

@@ -78,11 +78,22 @@ async fn assert_same_there(query: &str) -> bool {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn variants_and_their_functions_travel() {
+    let table = crate::fixtures::format_fixture("variant_shredded");
+    let filter = "filter => 'variant_get(doc, ''kind'', ''string'') <> ''buy'''";
+    assert_same_there(&format!(
+        "SELECT doc, variant_to_json(variant_get(doc, '$.at')) FROM changes('{table}', NULL, {filter}) \
+         WHERE try_variant_get(doc, '$.n', 'int') > 1"
+    ))
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn every_fixture_travels() {
     let mut shuffled = 0;
     for case in std::fs::read_dir(crate::harness::fixtures()).unwrap() {
         let case = case.unwrap().file_name().into_string().unwrap();
-        if !["orc_files", "avro_files"].contains(&case.as_str()) {
+        if cfg!(feature = "orc") || case != "orc_files" {
             let mut location = fixture(&case);
             // Only its catalog knows which version is current.
             if case == "pyiceberg_writer" {

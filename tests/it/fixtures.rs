@@ -1,30 +1,56 @@
-//! Every Parquet fixture's feed leads to each state that its writer's engine read.
+//! Every fixture's feed leads to each state that its writer's engine read.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Int32Type};
 use arrow::util::display::array_value_to_string;
+use datafusion_iceberg_changes::variant_to_json;
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
-use crate::harness::{fixture, fixtures, rows, run, session};
+use crate::harness::{fixtures, rows, run, session};
 
 const CHANGE_COLUMNS: usize = 4;
 
+fn format_fixtures() -> PathBuf {
+    fixtures().with_file_name("formats")
+}
+
+/// The table folder of a fixture in ORC or Avro files, or with variants.
+pub fn format_fixture(case: &str) -> String {
+    format_fixtures().join(case).join("table").to_str().unwrap().to_owned()
+}
+
+/// The folders of the cases in `parent` that this build can read.
+fn readable_cases(parent: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let cases = fs::read_dir(parent).unwrap().map(Result::unwrap);
+    let is_readable = |name: &str| cfg!(feature = "orc") || !name.starts_with("orc_");
+    cases
+        .filter(move |case| is_readable(case.file_name().to_str().unwrap()))
+        .map(|case| case.path())
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn replaying_a_feed_gives_each_recorded_state() {
+    assert!(replay_all(&fixtures()).await > 150);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn replaying_other_formats_gives_each_recorded_state() {
+    assert!(replay_all(&format_fixtures()).await > 15);
+}
+
+/// Returns the number of snapshots.
+async fn replay_all(parent: &Path) -> usize {
     let ctx = session();
     let mut checked = 0;
-    for case in fs::read_dir(fixtures()).unwrap() {
-        let case = case.unwrap().file_name().into_string().unwrap();
-        if ["orc_files", "avro_files"].contains(&case.as_str()) {
-            continue;
-        }
-        let table = fixture(&case);
+    for case in readable_cases(parent) {
+        let table = case.join("table").display().to_string();
         for id in rows(&ctx, &format!("SELECT snapshot_id FROM snapshots('{table}')")).await {
-            let state = File::open(fixtures().join(format!("{case}/states/{id}.parquet"))).unwrap();
+            let state = File::open(case.join(format!("states/{id}.parquet"))).unwrap();
             let state = ParquetRecordBatchReader::try_new(state, 1024).unwrap().map(Result::unwrap);
             let expected = state.flat_map(|batch| values(&batch, batch.num_columns())).counts();
             for net in [false, true] {
@@ -34,7 +60,7 @@ async fn replaying_a_feed_gives_each_recorded_state() {
             checked += 1;
         }
     }
-    assert!(checked > 150, "only {checked} snapshots");
+    checked
 }
 
 /// Applies a feed to an empty replica. It may delete only what is there, and only what changed.
@@ -75,6 +101,10 @@ fn text(array: &ArrayRef, row: usize) -> String {
     let each = |items: ArrayRef| (0..items.len()).map(move |item| text(&items, item));
     match array.data_type() {
         _ if array.is_null(row) => "NULL".to_owned(),
+        // The states hold variants as JSON.
+        DataType::Struct(parts) if parts.find("metadata").is_some() => {
+            format!("'{}'", variant_to_json(array).unwrap().value(row))
+        }
         DataType::Struct(_) => {
             format!("({})", array.as_struct().columns().iter().map(|c| text(c, row)).join(", "))
         }

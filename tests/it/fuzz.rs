@@ -65,7 +65,7 @@ fn parsed_part(rng: &mut StdRng, kind: &str, bytes: &[u8]) -> Range<usize> {
 }
 
 /// The mutated bytes, and whether they were only cut short.
-fn mutate(rng: &mut StdRng, mut bytes: Vec<u8>, target: Range<usize>) -> (Vec<u8>, bool) {
+pub fn mutate(rng: &mut StdRng, mut bytes: Vec<u8>, target: Range<usize>) -> (Vec<u8>, bool) {
     const HUGE_VARINT: [u8; 9] = [0xFE, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0xFF, 0x7F];
     let at = rng.random_range(target);
     let mutation = rng.random_range(0..8);

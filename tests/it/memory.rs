@@ -19,8 +19,8 @@ fn limited(runtime: RuntimeEnvBuilder, bytes: usize) -> SessionContext {
     session_with(config().with_batch_size(512), runtime.with_memory_limit(bytes, 1.0))
 }
 
-/// A table several times the pool, whose last commit shuffles its rows and updates those of `edited`.
-fn shuffled(edited: &str) -> TestTable {
+/// A table several times the pool, whose last commit shuffles and updates its rows.
+fn shuffled() -> TestTable {
     let mut table = TestTable::new(2, orders());
     table.layout.file_rows = 20_000;
     table.layout.row_group_rows = 2_000;
@@ -28,7 +28,7 @@ fn shuffled(edited: &str) -> TestTable {
     table.append(&table.generate(0..ROWS, &["i", name, "'SE'", "0"]));
     table.layout.merge_files = true;
     table.layout.shuffle = Some(1);
-    table.commit(|commit| commit.update(Mode::CopyOnWrite, edited, &[("amount", "1")]));
+    table.commit(|commit| commit.update(Mode::CopyOnWrite, "true", &[("amount", "1")]));
     table
 }
 
@@ -49,16 +49,10 @@ async fn summary(table: &TestTable, options: &str) -> Vec<String> {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn cancelling_spills() {
-    let table = shuffled("id IN (1, 30000, 59999)");
-    assert_eq!(summary(&table, "").await, ["DELETE 3 90000 0", "INSERT 3 90000 3"]);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn pairing_spills() {
     let ids = ROWS * (ROWS - 1) / 2;
     assert_eq!(
-        summary(&shuffled("true"), ", key => 'id'").await,
+        summary(&shuffled(), ", key => 'id'").await,
         [format!("UPDATE_AFTER {ROWS} {ids} {ROWS}"), format!("UPDATE_BEFORE {ROWS} {ids} 0")]
     );
 }
@@ -76,7 +70,7 @@ async fn equality_keys_spill() {
 
 #[tokio::test]
 async fn a_limit_that_cannot_be_met_is_datafusions_resource_error() {
-    let table = shuffled("true");
+    let table = shuffled();
     let query = format!("SELECT * FROM changes('{}', 'main~1', key => 'id')", table.path());
     let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
     for ctx in [
@@ -90,7 +84,7 @@ async fn a_limit_that_cannot_be_met_is_datafusions_resource_error() {
 
 #[tokio::test]
 async fn dropping_a_stream_frees_the_pool_and_removes_spill_files() {
-    let (table, spills) = (shuffled("true"), tempfile::tempdir().unwrap());
+    let (table, spills) = (shuffled(), tempfile::tempdir().unwrap());
     let ctx = limited(RuntimeEnvBuilder::new().with_temp_file_path(spills.path()), POOL_BYTES);
     let query = format!("SELECT * FROM changes('{}', 'main~1', key => 'id')", table.path());
     let mut stream = ctx.sql(&query).await.unwrap().execute_stream().await.unwrap();

@@ -15,11 +15,13 @@
 
 mod commit;
 mod files;
+mod formats;
 mod manifests;
 mod rows;
 mod table;
 
 pub use commit::{Commit, Mode, Scope};
 pub use files::{Layout, TableFile};
+pub use formats::{Change, commit_in_formats};
 pub use rows::{lines, orders, primitive_schema};
 pub use table::TestTable;

@@ -2,18 +2,17 @@
 
 use std::error::Error as StdError;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parquet::DecodeResult;
-use parquet::errors::ParquetError;
 use parquet::file::metadata::{
     PageIndexPolicy, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataPushDecoder,
     ParquetMetaDataReader, ParquetStatisticsPolicy,
 };
 
 use super::thrift::{schema_depth, without_dremio_lists};
+use crate::format::scan::guarded;
 use crate::model::{Error, Result};
 use crate::storage::Files;
 use crate::table::ContentFile;
@@ -114,25 +113,6 @@ enum Wanted {
     Pages,
 }
 
-/// Runs a call into the `parquet` crate, which panics on some corrupt input.
-fn guarded<T, E: StdError + Send + Sync + 'static>(
-    files: &Files,
-    location: &str,
-    call: impl FnOnce() -> Result<T, E>,
-) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map_err(|error| files.corrupt(location, &error).caused_by(error)),
-        Err(panic) => {
-            let text = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            let cause = ParquetError::General(text.unwrap_or("the decoder panicked").to_owned());
-            Err(files.corrupt(location, "it is not valid Parquet").caused_by(cause))
-        }
-    }
-}
-
 fn decode_footer(files: &Files, location: &str, bytes: &[u8]) -> Result<ParquetMetaData> {
     if schema_depth(bytes) > MAX_SCHEMA_DEPTH {
         return Err(Error::unsupported(format!(
@@ -141,7 +121,7 @@ fn decode_footer(files: &Files, location: &str, bytes: &[u8]) -> Result<ParquetM
     }
     let decode = |bytes: &[u8], statistics| {
         let options = ParquetMetaDataOptions::new().with_column_stats_policy(statistics);
-        guarded(files, location, || {
+        guarded(files, location, "Parquet", || {
             ParquetMetaDataReader::decode_metadata_with_options(bytes, Some(&options))
         })
     };
@@ -158,7 +138,7 @@ fn decode_footer(files: &Files, location: &str, bytes: &[u8]) -> Result<ParquetM
         let data = chunk.data_page_offset();
         if chunk.dictionary_page_offset().is_some_and(|at| at <= 0 || (0 < data && data < at)) {
             let repaired = chunk.clone().into_builder().set_dictionary_page_offset(None);
-            *chunk = guarded(files, location, || repaired.build())?;
+            *chunk = guarded(files, location, "Parquet", || repaired.build())?;
         }
         if data < 0 || chunk.compressed_size() < 0 {
             return Err(files.corrupt(location, "a column has a negative offset or size"));
@@ -261,7 +241,7 @@ impl ParquetFile {
         &self,
         call: impl FnOnce() -> Result<T, E>,
     ) -> Result<T> {
-        guarded(&self.files, &self.location, call)
+        guarded(&self.files, &self.location, "Parquet", call)
     }
 
     /// The bytes in `range`, if they came with the footer.

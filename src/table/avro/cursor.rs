@@ -9,7 +9,7 @@ const WRONG_TYPE: &str = "a field has the wrong Avro type";
 
 /// A position in encoded bytes. The typed readers see through unions and give `None` for null.
 #[derive(Clone)]
-pub(in crate::table) struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     rest: &'a [u8],
 }
 
@@ -45,12 +45,13 @@ impl<'a> Cursor<'a> {
         self.take(length)
     }
 
-    /// Calls `item` at the start of each item of an array or map.
-    pub fn items(&mut self, mut item: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<()> {
+    /// Calls `item` at the start of each item of an array or map, and counts them.
+    pub fn items(&mut self, mut item: impl FnMut(&mut Self) -> Decoded<()>) -> Decoded<usize> {
+        let mut items = 0;
         loop {
             let count = self.varint()?;
             if count == 0 {
-                return Ok(());
+                return Ok(items);
             }
             if count < 0 {
                 // The block's size in bytes.
@@ -62,6 +63,7 @@ impl<'a> Cursor<'a> {
                 if self.rest.len() == before {
                     return Err("an array's items take no bytes".into());
                 }
+                items += 1;
             }
         }
     }
@@ -69,22 +71,31 @@ impl<'a> Cursor<'a> {
     /// The kind of the value that follows.
     pub fn branch<'k>(&mut self, kind: &'k AvroType) -> Decoded<&'k AvroType> {
         let AvroType::Union(branches) = kind else { return Ok(kind) };
-        let branch = usize::try_from(self.varint()?).ok().and_then(|at| branches.get(at));
-        Ok(branch.ok_or("a union has no such branch")?)
+        self.one_of(branches)
+    }
+
+    /// The one of a union's or enum's `choices` whose index follows.
+    #[inline]
+    pub fn one_of<'c, T>(&mut self, choices: &'c [T]) -> Decoded<&'c T> {
+        let choice = usize::try_from(self.varint()?).ok().and_then(|at| choices.get(at));
+        Ok(choice.ok_or("a union or enum has no such branch")?)
     }
 
     pub fn skip(&mut self, kind: &AvroType) -> Decoded<()> {
         match self.branch(kind)? {
             AvroType::Null => Ok(()),
-            AvroType::Varint => self.varint().map(drop),
+            AvroType::Varint(_) => self.varint().map(drop),
             AvroType::Boolean => self.take(1).map(drop),
             AvroType::Float => self.take(4).map(drop),
             AvroType::Double => self.take(8).map(drop),
             kind @ AvroType::Bytes { .. } => self.bytes(kind).map(drop),
-            AvroType::Record(fields) => fields.iter().try_for_each(|(_, kind)| self.skip(kind)),
-            AvroType::Array(item) => self.items(|cursor| cursor.skip(item)),
-            AvroType::Map(value) => {
-                self.items(|cursor| cursor.sized().and_then(|_| cursor.skip(value)))
+            AvroType::Record(fields) => fields.iter().try_for_each(|field| self.skip(&field.kind)),
+            AvroType::Array(item) => self.items(|cursor| cursor.skip(&item.kind)).map(drop),
+            AvroType::Map(entry) => {
+                let skip = |cursor: &mut Self| {
+                    cursor.skip(&entry.key.kind).and_then(|()| cursor.skip(&entry.value.kind))
+                };
+                self.items(skip).map(drop)
             }
             AvroType::Union(_) => Err(WRONG_TYPE.into()),
         }
@@ -94,7 +105,7 @@ impl<'a> Cursor<'a> {
     pub fn integer<T: TryFrom<i64>>(&mut self, kind: &AvroType) -> Decoded<Option<T>> {
         match self.branch(kind)? {
             AvroType::Null => Ok(None),
-            AvroType::Varint => {
+            AvroType::Varint(_) => {
                 Ok(Some(self.varint()?.try_into().map_err(|_| "a number is out of range")?))
             }
             _ => Err(WRONG_TYPE.into()),
@@ -130,13 +141,15 @@ impl<'a> Cursor<'a> {
         let value = match self.branch(kind)? {
             AvroType::Null => return Ok(None),
             AvroType::Boolean => Value::Int(self.array::<1>()?[0].into()),
-            AvroType::Varint => Value::Int(self.varint()?.into()),
+            AvroType::Varint(_) => Value::Int(self.varint()?.into()),
             AvroType::Float => Value::float(f32::from_le_bytes(self.array()?).into()),
             AvroType::Double => Value::float(f64::from_le_bytes(self.array()?)),
             kind @ AvroType::Bytes { meaning, .. } => {
                 let bytes = self.bytes(kind)?.unwrap_or_default();
                 match meaning {
-                    Meaning::Decimal => Value::decimal(bytes).ok_or("a decimal is out of range")?,
+                    Meaning::Decimal { .. } => {
+                        Value::decimal(bytes).ok_or("a decimal is out of range")?
+                    }
                     Meaning::Uuid if let Ok(uuid) = uuid::Uuid::try_parse_ascii(bytes) => {
                         Value::Bytes(uuid.into_bytes().into())
                     }
@@ -157,7 +170,7 @@ impl<'a> Cursor<'a> {
         match self.branch(kind)? {
             AvroType::Null => Ok(()),
             AvroType::Record(fields) => {
-                fields.iter().try_for_each(|(id, kind)| field(*id, kind, self))
+                fields.iter().try_for_each(|each| field(each.id, &each.kind, self))
             }
             _ => Err(WRONG_TYPE.into()),
         }
@@ -173,19 +186,21 @@ impl<'a> Cursor<'a> {
         let mut items = Vec::new();
         match self.branch(kind)? {
             AvroType::Null => {}
-            AvroType::Array(item) => self.items(|cursor| {
-                if items.len() == MAX_ITEMS {
-                    return Err(format!("a list has over {MAX_ITEMS} items, the limit").into());
-                }
-                items.push(read(item, cursor)?);
-                Ok(())
-            })?,
+            AvroType::Array(item) => {
+                _ = self.items(|cursor| {
+                    if items.len() == MAX_ITEMS {
+                        return Err(format!("a list has over {MAX_ITEMS} items, the limit").into());
+                    }
+                    items.push(read(&item.kind, cursor)?);
+                    Ok(())
+                })?
+            }
             _ => return Err(WRONG_TYPE.into()),
         }
         Ok(items)
     }
 
-    fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
+    pub fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
         let (bytes, rest) = self.rest.split_first_chunk().ok_or(ENDS_EARLY)?;
         self.rest = rest;
         Ok(*bytes)

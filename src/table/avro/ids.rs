@@ -2,9 +2,11 @@
 
 /// What a file's records are.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::table) enum Records {
+pub(crate) enum Records {
     ManifestEntries,
     ManifestFiles,
+    /// Those of a data or delete file.
+    Rows,
 }
 
 /// A field that has no id, and no name that we know.

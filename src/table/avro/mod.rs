@@ -1,11 +1,11 @@
-//! Just enough Avro to read manifests.
+//! Avro's container and encoding, for manifests and for data files.
 //!
 //! The Avro crates do not fit: `apache-avro` builds a generic value for every statistic, and
 //! `arrow-avro` drops field ids and ends without an error at a block that is cut short.
 //! Every length and count is checked against the bytes at hand before it is used.
 
 mod cursor;
-pub(super) mod ids;
+pub(crate) mod ids;
 mod problem;
 mod schema;
 
@@ -13,11 +13,11 @@ use std::borrow::Cow;
 use std::io::Read;
 use std::sync::Arc;
 
-pub(super) use cursor::Cursor;
-pub(super) use ids::Records;
-pub(super) use problem::Decoded;
+pub(crate) use cursor::Cursor;
+pub(crate) use ids::Records;
+pub(crate) use problem::Decoded;
 use problem::Problem;
-pub(super) use schema::AvroType;
+pub(crate) use schema::{AvroField, AvroType, Integer, Meaning};
 
 const MAX_BLOCK_BYTES: usize = 256 << 20;
 const MAX_FILE_BYTES: usize = 1 << 30;
@@ -30,20 +30,20 @@ pub(super) struct BlockSize {
     pub bytes: usize,
 }
 
-/// An object container file with its header read.
-pub(super) struct Container<'a> {
+/// What precedes the blocks of an object container file.
+pub(crate) struct Header {
     /// A manifest's partition spec.
     pub spec_id: Option<i32>,
-    schema: Arc<AvroType>,
-    codec: &'a [u8],
-    sync: &'a [u8],
-    blocks: Cursor<'a>,
+    pub schema: Arc<AvroType>,
+    codec: Vec<u8>,
+    sync: [u8; SYNC_BYTES],
 }
 
-impl<'a> Container<'a> {
-    pub fn open(file: &'a [u8], records: Records) -> Decoded<Self> {
-        let mut cursor =
-            Cursor::new(file.strip_prefix(b"Obj\x01").ok_or("it is not an Avro file")?);
+impl Header {
+    pub fn read(cursor: &mut Cursor, records: Records) -> Decoded<Self> {
+        if cursor.array() != Ok(*b"Obj\x01") {
+            return Err("it is not an Avro file".into());
+        }
         let (mut schema, mut codec, mut spec_id) = (None, &b"null"[..], None);
         cursor.items(|cursor| {
             match (cursor.sized()?, cursor.sized()?) {
@@ -56,8 +56,52 @@ impl<'a> Container<'a> {
             }
             Ok(())
         })?;
+        let sync = cursor.array()?;
         let schema = AvroType::parse(schema.ok_or("its header has no schema")?, records)?;
-        Ok(Self { spec_id, schema, codec, sync: cursor.take(SYNC_BYTES)?, blocks: cursor })
+        Ok(Self { spec_id, schema, codec: codec.to_vec(), sync })
+    }
+
+    /// The packed records of a block, from the bytes that follow its [`BlockStart`].
+    pub fn without_sync<'a>(&self, block: &'a [u8]) -> Decoded<&'a [u8]> {
+        Ok(block
+            .strip_suffix(&self.sync)
+            .ok_or("a block does not end in the file's sync marker")?)
+    }
+
+    pub fn unpack<'a>(&self, packed: &'a [u8]) -> Decoded<Cow<'a, [u8]>> {
+        unpack(&self.codec, packed)
+    }
+}
+
+pub(crate) struct BlockStart {
+    pub records: usize,
+    /// The length of the rest of the block.
+    pub bytes: usize,
+}
+
+impl BlockStart {
+    /// Two numbers of ten bytes.
+    pub const MAX_BYTES: usize = 20;
+
+    pub fn read(cursor: &mut Cursor) -> Decoded<Self> {
+        let records = cursor.varint()?.try_into().map_err(|_| "a count is negative")?;
+        let packed =
+            usize::try_from(cursor.varint()?).ok().filter(|bytes| *bytes <= MAX_BLOCK_BYTES);
+        let packed = packed.ok_or("a block's length is negative or over 256 MiB, the limit")?;
+        Ok(Self { records, bytes: packed + SYNC_BYTES })
+    }
+}
+
+/// A manifest or manifest list with its header read.
+pub(super) struct Container<'a> {
+    pub header: Header,
+    blocks: Cursor<'a>,
+}
+
+impl<'a> Container<'a> {
+    pub fn open(file: &'a [u8], records: Records) -> Decoded<Self> {
+        let mut blocks = Cursor::new(file);
+        Ok(Self { header: Header::read(&mut blocks, records)?, blocks })
     }
 
     /// Calls `record` at the start of each record. Returns the size of each block.
@@ -67,24 +111,20 @@ impl<'a> Container<'a> {
     ) -> Decoded<Vec<BlockSize>> {
         let (mut records, mut bytes, mut sizes) = (0, 0, Vec::new());
         while !self.blocks.rest().is_empty() {
-            let count =
-                usize::try_from(self.blocks.varint()?).map_err(|_| "a count is negative")?;
-            let packed = self.blocks.sized()?;
-            if self.blocks.take(SYNC_BYTES)? != self.sync {
-                return Err("a block does not end in the file's sync marker".into());
-            }
+            let BlockStart { records: count, bytes: length } = BlockStart::read(&mut self.blocks)?;
+            let packed = self.header.without_sync(self.blocks.take(length)?)?;
             records = count.saturating_add(records);
             if records > MAX_RECORDS {
                 return Err(format!("it has over {MAX_RECORDS} records, the limit").into());
             }
-            let block = unpack(self.codec, packed)?;
+            let block = self.header.unpack(packed)?;
             sizes.extend((count > 0).then_some(BlockSize { records: count, bytes: block.len() }));
             bytes += block.len();
             if bytes > MAX_FILE_BYTES {
                 return Err("it unpacks to over 1 GiB, the limit".into());
             }
             let mut cursor = Cursor::new(&block);
-            (0..count).try_for_each(|_| record(&self.schema, &mut cursor))?;
+            (0..count).try_for_each(|_| record(&self.header.schema, &mut cursor))?;
             if !cursor.rest().is_empty() {
                 return Err("a block holds more than its records".into());
             }

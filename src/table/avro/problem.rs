@@ -3,5 +3,5 @@
 use std::borrow::Cow;
 
 /// Why bytes are not the Avro that they should be.
-pub(in crate::table) type Problem = Cow<'static, str>;
-pub(in crate::table) type Decoded<T> = Result<T, Problem>;
+pub(crate) type Problem = Cow<'static, str>;
+pub(crate) type Decoded<T> = Result<T, Problem>;

@@ -2,5 +2,7 @@
 
 mod columns;
 mod forge;
+mod formats;
 mod manifests;
 mod pages;
+mod v3_types;
