@@ -1,0 +1,18 @@
+"""The `iceberg-changes` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    """Runs the command with this process's arguments, and returns its exit code."""
+    # Python's handler would only raise once the command is over.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.run_command(["iceberg-changes", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,111 @@
+//! SQL, and a table's snapshots.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Poll;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::prelude::DataFrame;
+use datafusion_iceberg_changes::{Error, Result, list_snapshots, register_table};
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::engine::wait;
+use crate::errors::invalid;
+use crate::rows::{BatchStream, Rows, Source};
+use crate::session::Session;
+use crate::table::Table;
+
+/// Plans `query`, which runs at each read.
+#[pyfunction]
+pub fn sql(
+    py: Python<'_>,
+    session: &Session,
+    query: &str,
+    tables: BTreeMap<String, Table>,
+) -> PyResult<Rows> {
+    wait(py, async {
+        let ctx = session.ctx.get()?;
+        for (name, table) in tables {
+            let source = match table {
+                Table::Named(_) => table.source(session)?,
+                // The query's threads must not call Python.
+                Table::External { .. } => table.load(session).await?.into(),
+            };
+            register_table(ctx, &name, source).await?;
+        }
+        session.resolver.get()?.register_for(ctx, query).await?;
+        let frame = datafusion_iceberg_changes::sql(ctx, query).await?;
+        // Planning changes types, as in a UNION, so only the physical plan knows the schema.
+        let plan = frame.clone().create_physical_plan().await?;
+        Ok(Rows::lazy(
+            &plan.schema(),
+            Query { frame, schema: plan.schema(), planned: Mutex::new(Some(plan)) },
+        ))
+    })
+}
+
+struct Query {
+    frame: DataFrame,
+    schema: SchemaRef,
+    /// For the first read. A physical plan runs only once.
+    planned: Mutex<Option<Arc<dyn ExecutionPlan>>>,
+}
+
+#[async_trait]
+impl Source for Query {
+    async fn open(&self) -> Result<BatchStream> {
+        let planned = self.planned.lock().take();
+        let plan = match planned {
+            Some(plan) => plan,
+            None => self.frame.clone().create_physical_plan().await?,
+        };
+        let batches = execute_stream(plan.clone(), Arc::new(self.frame.task_ctx()))?;
+        let schema = self.schema.clone();
+        let batches = batches.map_err(Error::from).map(move |batch| check_types(batch?, &schema));
+        let at_end = stream::poll_fn(move |_| {
+            warn_of_unjudged_deletes(plan.as_ref());
+            Poll::Ready(None)
+        });
+        Ok(batches.chain(at_end).boxed())
+    }
+}
+
+/// Another library reads the buffers as the schema describes them, and does not check.
+fn check_types(batch: RecordBatch, schema: &Schema) -> Result<RecordBatch> {
+    let fits = |(column, field): (&ArrayRef, &FieldRef)| {
+        column.data_type().equals_datatype(field.data_type())
+    };
+    if batch.num_columns() == schema.fields().len()
+        && batch.columns().iter().zip(schema.fields()).all(fits)
+    {
+        return Ok(batch);
+    }
+    Err(invalid("the query's columns have changed since it was planned; call sql() again"))
+}
+
+fn warn_of_unjudged_deletes(plan: &dyn ExecutionPlan) {
+    let unjudged = unjudged_deletes(plan);
+    if unjudged > 0 {
+        let deletes = if unjudged == 1 { "delete" } else { "deletes" };
+        tracing::warn!(
+            "kept {unjudged} {deletes} for which the filter is unknown, as it is on a NULL; \
+             to leave such deletes out, write WHERE (…) IS TRUE"
+        );
+    }
+}
+
+fn unjudged_deletes(plan: &dyn ExecutionPlan) -> usize {
+    let own = plan.metrics().and_then(|metrics| metrics.sum_by_name("deletes_unjudged"));
+    let below = plan.children().into_iter().map(|child| unjudged_deletes(child.as_ref()));
+    own.map_or(0, |count| count.as_usize()) + below.sum::<usize>()
+}
+
+#[pyfunction]
+pub fn snapshots(py: Python<'_>, session: &Session, table: Table) -> PyResult<Rows> {
+    wait(py, async { Ok(Rows::of_batch(list_snapshots(&table.load(session).await?)?)) })
+}

@@ -1,0 +1,52 @@
+//! Where tables are found, and what reading them may use.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_iceberg_changes::{TableResolver, default_memory_limit, parse_size, register};
+use pyo3::prelude::*;
+
+use crate::engine::{Held, wait};
+use crate::errors::invalid;
+
+/// A DataFusion session, and the catalogs that its names lead to.
+#[pyclass(frozen, module = "iceberg_changes._native")]
+pub struct Session {
+    pub ctx: Held<SessionContext>,
+    pub resolver: Held<TableResolver>,
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        catalog: Option<String>,
+        properties: BTreeMap<String, String>,
+        guess_version: bool,
+        memory_limit: Option<String>,
+    ) -> PyResult<Self> {
+        wait(py, async {
+            let mut resolver = TableResolver::new().with_guess_version(guess_version);
+            if let Some(catalog) = catalog {
+                resolver = resolver.with_catalog(catalog);
+            }
+            for (key, value) in &properties {
+                resolver = resolver.with_property(key, value)?;
+            }
+            let limit = memory_limit.as_deref().map(parse_size).transpose();
+            let limit = limit.map_err(|problem| invalid(format!("memory_limit: {problem}")))?;
+            let mut runtime =
+                RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(resolver.stores()?));
+            if let Some(limit) = limit.or_else(default_memory_limit) {
+                runtime = runtime.with_memory_limit(limit, 1.0);
+            }
+            let ctx =
+                SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc()?);
+            register(&ctx)?;
+            Ok(Session { ctx: Held::new(ctx), resolver: Held::new(resolver) })
+        })
+    }
+}
