@@ -174,14 +174,14 @@ impl Merge<'_> {
             return engine.execute(&delete).await;
         }
         engine.analyze_staging(added, &layout.identity()).await?;
-        self.refuse_any(engine, &format!("GROUP BY {key} HAVING count(*) > 1")).await?;
-
         let is_gone = format!("NOT {}", self.exists(added, "r"));
         let gone = format!("SELECT {key} FROM {removed} r WHERE {is_gone}");
         let deleted =
             engine.execute(&format!("DELETE FROM {table} WHERE ({key}) IN ({gone})")).await?;
         let updated = engine.execute(&self.update()).await?;
+        // If each addition updated a row of its own, none is new or a duplicate.
         if updated < step.staged_additions {
+            self.refuse_any(engine, &format!("GROUP BY {key} HAVING count(*) > 1")).await?;
             let (was_removed, is_held) = (self.exists(removed, "a"), self.exists(table, "a"));
             self.refuse_any(engine, &format!("WHERE NOT {was_removed} AND {is_held}")).await?;
             let new = format!("SELECT {all} FROM {added} a WHERE NOT {is_held}");

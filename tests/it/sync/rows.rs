@@ -84,6 +84,7 @@ fn a_duplicate_or_null_key_applies_nothing(db: &Db) {
     for (added, also_deletes, shown) in [
         (json!([[7001, "Bo", "NO", 5]]), false, "7001"),
         (json!([[7001, "Bo", "NO", 5]]), true, "7001"),
+        (json!([[0, "Bo", "NO", 5], [0, "Cy", "NO", 5]]), true, "(id="),
         (json!([[8002, "Bo", "NO", 5], [8002, "Cy", "NO", 5]]), true, "8002"),
         (
             json!([[null, "Bo", "NO", 5]]),
