@@ -16,10 +16,13 @@ use crate::cli::sync_args::SyncArgs;
 use crate::cli::{read, session, signals};
 
 pub async fn run(args: SyncArgs) -> Result<()> {
-    let database = Database::new(&args.destination).map_err(wrong_flags)?;
+    let Some((destination, tables @ [_, ..])) = args.operands.split_last() else {
+        return Err(Failure::WrongFlags("sync takes a table, and then a destination".to_owned()));
+    };
+    let database = Database::new(destination).map_err(wrong_flags)?;
     let ctx = session::context(&args.session, read::config())?;
     let sources: Vec<_> =
-        args.sources.iter().map(|table| session::source(&args.session, table)).try_collect()?;
+        tables.iter().map(|table| session::source(&args.session, table)).try_collect()?;
     check_targets_differ(&args, &sources, &database)?;
 
     let monitor = Monitor::start(args.metrics.as_deref()).await?;

@@ -9,12 +9,13 @@ use datafusion_iceberg_changes::{Compactions, OutputFormat};
 use crate::cli::args::{SessionArgs, duration, format};
 
 #[derive(Args)]
+#[command(override_usage = "iceberg-changes sync [OPTIONS] <TABLE>... <DESTINATION>")]
 pub struct SyncArgs {
-    /// Each a table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
-    #[arg(value_name = "TABLE", required = true)]
-    pub sources: Vec<String>,
+    // One list, since clap would refuse a flag between two, and quote the URL with its password.
+    /// Each table's folder, metadata file, URL or [CATALOG.]NAMESPACE.TABLE, and then
     /// postgresql://USER@HOST/DATABASE or sqlite:///FILE
-    pub destination: String,
+    #[arg(value_name = "TABLE|DESTINATION", required = true)]
+    pub operands: Vec<String>,
     /// The replica's name [default: the table's]
     #[arg(long, value_name = "[SCHEMA.]NAME")]
     pub into: Option<String>,

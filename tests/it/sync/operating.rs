@@ -93,10 +93,11 @@ fn a_wrong_destination_is_not_quoted() {
     for url in
         ["mysql://me:hunter2@127.0.0.1/db", "postgresql://me:hunter2@127.0.0.1:x/db", "sqlite://"]
     {
-        let refused = home.run(&["sync", table.path(), url]);
+        let refused = home.run(&["sync", table.path(), "--into", "t", url]);
         refused.fails(2, "destination");
         assert!(!refused.stderr.contains("hunter2"));
     }
+    home.run(&["sync", "sqlite:///none.db"]).fails(2, "takes a table");
     home.run(&["status", "sqlite:///none.db"]).fails(1, "none.db");
     assert!(!home.path("none.db").exists());
 }
