@@ -13,9 +13,12 @@ use crate::cli::failure::{Failure, Result};
 
 #[derive(Args)]
 pub struct SqlArgs {
-    /// One SQL statement
+    /// SQL statements, with `;` between them [default: a shell on a terminal, else stdin]
     #[arg(allow_hyphen_values = true)]
-    pub query: String,
+    pub query: Option<String>,
+    /// Read the statements from this file
+    #[arg(long, value_name = "FILE", conflicts_with = "query")]
+    pub file: Option<PathBuf>,
     /// [default: table on a terminal, else jsonl]
     #[arg(long, ignore_case = true, value_parser = format())]
     pub format: Option<OutputFormat>,
@@ -59,6 +62,9 @@ pub struct ReadArgs {
     /// Run this shell command on each step's rows; the cursor moves only if it exits with 0
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<String>,
+    /// Print each commit's inserts, updates and deletes with a bar, in place of its rows
+    #[arg(long, conflicts_with_all = ["cursor", "exec", "format", "metrics"])]
+    pub stat: bool,
     /// Go on through renames and new defaults: those that lead to this schema, or any
     #[arg(long, value_name = "ID|any")]
     pub accept_schema: Option<AcceptSchema>,
@@ -185,6 +191,7 @@ pub(super) fn format() -> impl TypedValueParser<Value = OutputFormat> {
             OutputFormat::Csv => value.help("With a header; nested values as JSON"),
             OutputFormat::Arrow => value.help("An Arrow IPC stream"),
             OutputFormat::Parquet => value.help("One Parquet file"),
+            OutputFormat::Xlsx => value.help("A spreadsheet, for people"),
             OutputFormat::Diff => value.help("Events in red and green, for `read --events`"),
             OutputFormat::Debezium => value.help("Events in Debezium's JSON envelope, for `read`"),
             OutputFormat::DebeziumKeyed => value.help("The same after a key and a tab, for kcat"),

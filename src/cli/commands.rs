@@ -18,6 +18,7 @@ Exit codes: 0 done, 1 error, 2 wrong flags, 3 needs full reload, 4 the schema ch
 
 const SQL_EXAMPLES: &str = "\
 Examples:
+  iceberg-changes sql --catalog prod
   iceberg-changes sql \"SELECT * FROM changes('./orders', 'main~1')\"
   iceberg-changes sql \"SELECT * FROM snapshots('shop.orders')\" --catalog prod
   iceberg-changes sql \"SELECT * FROM change_events('t', NULL, key => 'id')\" \\
@@ -26,10 +27,12 @@ Examples:
 const READ_EXAMPLES: &str = "\
 Examples:
   iceberg-changes read ./orders --from main~1 --events --key id --format diff
+  iceberg-changes read ./orders --from yesterday --stat
   iceberg-changes read prod.shop.orders --from '2025-06-01 12:00' --net --format csv
   iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
 
-A bound is a snapshot id, a branch or tag, main~2, seq:41 or a time (UTC unless zoned).";
+A bound is a snapshot id, a branch or tag, main~2, main...audit, seq:41, a time (UTC unless
+zoned), '2 hours ago' or yesterday.";
 
 const SYNC_EXAMPLES: &str = "\
 Examples:
@@ -73,7 +76,7 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a query with changes(), change_events(), change_plan() and snapshots()
+    /// Run SQL with changes(), change_events(), history() and table_at(), or open a shell
     #[command(after_help = SQL_EXAMPLES)]
     Sql {
         #[command(flatten)]

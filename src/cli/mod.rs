@@ -13,6 +13,7 @@ mod query;
 mod read;
 mod session;
 mod signals;
+mod stat;
 mod status;
 mod stdout;
 mod sync;

@@ -14,7 +14,7 @@ use crate::cli::args::ReadArgs;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::monitor::Monitor;
 use crate::cli::progress::{Progress, WithProgress};
-use crate::cli::{session, signals, stdout};
+use crate::cli::{session, signals, stat, stdout};
 
 /// A reader needs only the newest commits again, so larger caches would just fill with old ones.
 const CACHES: CacheBudgets = CacheBudgets {
@@ -29,7 +29,7 @@ pub fn config() -> SessionConfig {
 }
 
 pub async fn run(mut args: ReadArgs) -> Result<()> {
-    args.feed.events |= args.format.is_some_and(OutputFormat::is_debezium);
+    args.feed.events |= args.stat || args.format.is_some_and(OutputFormat::is_debezium);
     if args.exec.as_ref().is_some_and(|command| command.trim().is_empty()) {
         return Err(Failure::WrongFlags("--exec has no command".to_owned()));
     }
@@ -39,6 +39,9 @@ pub async fn run(mut args: ReadArgs) -> Result<()> {
     let ctx = session::context(&args.session, config())?;
     let source = session::source(&args.session, &args.table)?;
     let feed = feed(&args, source.clone())?;
+    if args.stat {
+        return stat::run(feed, &ctx, args.follow).await;
+    }
     let monitor = Monitor::start(args.metrics.as_deref()).await?;
 
     let cursor = args.cursor.as_ref().map(CursorFile::open).transpose()?;

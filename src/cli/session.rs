@@ -30,17 +30,12 @@ pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionConte
     Ok(ctx)
 }
 
-/// Registers the tables and catalogs that `query` may name. No catalog is contacted.
-pub async fn register_sources(ctx: &SessionContext, args: &SessionArgs, query: &str) -> Result<()> {
-    Ok(resolver(args)?.register_for(ctx, query).await?)
-}
-
 /// The table that `read` or `log` names.
 pub fn source(args: &SessionArgs, table: &str) -> Result<TableSource> {
     Ok(resolver(args)?.source(table)?)
 }
 
-fn resolver(args: &SessionArgs) -> Result<TableResolver> {
+pub fn resolver(args: &SessionArgs) -> Result<TableResolver> {
     let tables = args.tables()?;
     if let Some((name, _)) = tables.iter().duplicates_by(|(name, _)| *name).next() {
         return Err(Failure::WrongFlags(format!("--table names `{name}` twice")));

@@ -1,17 +1,19 @@
 //! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
 //!
 //! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `emit`,
-//! `step`, `operator`.
+//! `equality`, `step`, `operator`.
 
 mod compare;
 mod emit;
+mod equality;
 mod operator;
 mod runtime;
 mod schedule;
 mod source;
 mod step;
 
+pub(crate) use equality::comparable;
+pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
-pub(crate) use operator::{ChangesExec, DifferenceExec, ExecSpec};
-pub(crate) use operator::{Ordered, PlannedFeed};
+pub(crate) use operator::{DifferenceExec, ExecSpec};
 pub(crate) use source::FollowerCache;

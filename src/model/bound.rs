@@ -22,12 +22,16 @@ pub enum Bound {
     Open,
     /// A snapshot id, the only bound that is safe to keep as a cursor.
     Snapshot(i64),
-    /// A branch or tag; else an ancestor (`main~1`), a sequence number (`seq:41`) or a time.
+    /// A branch or tag; else an ancestor (`main~1`), a common ancestor (`main...audit`), a sequence
+    /// number (`seq:41`) or a time (`2024-01-31 12:00`, `2 hours ago`, `yesterday`).
     Named(String),
     /// The snapshot with this sequence number on `main`.
     Sequence(i64),
     /// The snapshot that was current at this time.
     Time(DateTime<Utc>),
+    /// Spark's time: the newest ancestor of `main` that was committed by then. It differs from
+    /// [`Time`](Self::Time) after a fast-forward or a rollback.
+    CommittedBy(DateTime<Utc>),
     /// Spark's version: a sequence number up to the table's last, else a snapshot id.
     Version(i64),
     /// The parent of another bound. As `from`, it makes that bound inclusive.
@@ -65,7 +69,7 @@ impl fmt::Display for Bound {
             Bound::Snapshot(id) => write!(f, "{id}"),
             Bound::Named(name) => write!(f, "'{}'", name.escape_debug()),
             Bound::Sequence(number) => write!(f, "'seq:{number}'"),
-            Bound::Time(time) => {
+            Bound::Time(time) | Bound::CommittedBy(time) => {
                 write!(f, "'{}'", time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
             }
             Bound::Version(version) => write!(f, "version {version}"),

@@ -14,6 +14,8 @@ mod scalars;
 mod table;
 mod worker;
 mod writer;
+#[cfg(feature = "command")]
+mod xlsx;
 
 pub(crate) use failure::cannot_write;
 pub use field_ids::schema_with_field_ids;

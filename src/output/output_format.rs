@@ -19,6 +19,8 @@ pub enum OutputFormat {
     Arrow,
     /// One Parquet file.
     Parquet,
+    /// A spreadsheet, for people. It needs the feature `command`.
+    Xlsx,
     /// Events, each as a line for its old row and one for its new row.
     Diff,
     /// Events in Debezium's JSON envelope, one on each line.
@@ -35,6 +37,7 @@ impl OutputFormat {
         Self::Csv,
         Self::Arrow,
         Self::Parquet,
+        Self::Xlsx,
         Self::Diff,
         Self::Debezium,
         Self::DebeziumKeyed,
@@ -48,6 +51,7 @@ impl OutputFormat {
             Self::Csv => "csv",
             Self::Arrow => "arrow",
             Self::Parquet => "parquet",
+            Self::Xlsx => "xlsx",
             Self::Diff => "diff",
             Self::Debezium => "debezium",
             Self::DebeziumKeyed => "debezium-keyed",
@@ -61,17 +65,17 @@ impl OutputFormat {
 
     /// Whether it is unfit for a terminal.
     pub fn is_binary(self) -> bool {
-        matches!(self, Self::Arrow | Self::Parquet)
+        matches!(self, Self::Arrow | Self::Parquet | Self::Xlsx)
     }
 
     /// Whether all its rows have the schema that it starts with.
     pub fn has_fixed_schema(self) -> bool {
-        matches!(self, Self::Csv | Self::Arrow | Self::Parquet)
+        matches!(self, Self::Csv | Self::Arrow | Self::Parquet | Self::Xlsx)
     }
 
     /// Whether no row can be read before the output is finished.
     pub fn is_readable_only_at_end(self) -> bool {
-        self == Self::Parquet
+        matches!(self, Self::Parquet | Self::Xlsx)
     }
 }
 

@@ -13,6 +13,8 @@ use super::lines::{EncodeLines, LineWriter};
 use super::output_format::{OutputFormat, OutputStyle};
 use super::parquet::ParquetWriter;
 use super::table::TableWriter;
+#[cfg(feature = "command")]
+use super::xlsx::XlsxWriter;
 use super::{csv, json};
 use crate::feed::FeedStep;
 use crate::model::{Error, Result};
@@ -46,6 +48,8 @@ enum Encoding<W: Write + Send> {
     Diff(W, DiffWriter),
     Arrow(Box<StreamWriter<W>>),
     Parquet(Box<ParquetWriter<W>>),
+    #[cfg(feature = "command")]
+    Xlsx(W, Box<XlsxWriter>),
 }
 
 impl<W: Write + Send> BatchWriter<W> {
@@ -81,6 +85,12 @@ impl<W: Write + Send> BatchWriter<W> {
             }
             OutputFormat::Arrow => {
                 Encoding::Arrow(StreamWriter::try_new(out, &schema).map_err(arrow_failed)?.into())
+            }
+            #[cfg(feature = "command")]
+            OutputFormat::Xlsx => Encoding::Xlsx(out, XlsxWriter::new(&schema)?.into()),
+            #[cfg(not(feature = "command"))]
+            OutputFormat::Xlsx => {
+                return Err(crate::model::Error::unsupported("xlsx needs the feature `command`"));
             }
             OutputFormat::Parquet => {
                 Encoding::Parquet(ParquetWriter::new(out, schema.clone())?.into())
@@ -123,10 +133,12 @@ impl<W: Write + Send> BatchWriter<W> {
             Encoding::Diff(out, diff) => diff.write(out, batch),
             Encoding::Arrow(writer) => writer.write(batch).map_err(arrow_failed),
             Encoding::Parquet(writer) => writer.write(batch),
+            #[cfg(feature = "command")]
+            Encoding::Xlsx(_, book) => book.write(batch),
         }
     }
 
-    /// Makes all rows so far readable, in every format but Parquet.
+    /// Makes all rows so far readable, in every format but Parquet and xlsx.
     pub fn flush(&mut self) -> Result<()> {
         let out = match &mut self.encoding {
             Encoding::Table(out, table) => table.print(out).map(|()| out)?,
@@ -134,6 +146,8 @@ impl<W: Write + Send> BatchWriter<W> {
             Encoding::Diff(out, _) => out,
             Encoding::Arrow(writer) => writer.get_mut(),
             Encoding::Parquet(_) => return Ok(()),
+            #[cfg(feature = "command")]
+            Encoding::Xlsx(out, _) => out,
         };
         out.flush().map_err(cannot_write)
     }
@@ -142,6 +156,8 @@ impl<W: Write + Send> BatchWriter<W> {
     pub fn finish(mut self) -> Result<()> {
         match self.encoding {
             Encoding::Parquet(writer) => return writer.finish(),
+            #[cfg(feature = "command")]
+            Encoding::Xlsx(ref mut out, ref mut book) => book.finish(out)?,
             Encoding::Table(ref mut out, ref mut table) => table.finish(out, &self.schema)?,
             Encoding::Arrow(ref mut writer) => writer.finish().map_err(arrow_failed)?,
             Encoding::Lines(..) | Encoding::Diff(..) => {}

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::{Error, Result};
-use crate::sql::variant_functions;
+use crate::sql::scalar_functions;
 
 /// No protobuf message starts with a zero byte, so an inner codec's are not taken for ours.
 const MARK: &[u8] = b"\0iceberg-changes ";
@@ -64,7 +64,7 @@ pub(super) fn encode_expr(expr: &Expr) -> Result<Bytes> {
 /// Functions are looked up by name in `context`, and among this crate's own.
 pub(super) fn decode_expr(bytes: &[u8], context: &TaskContext) -> Result<Expr> {
     let mut scalars = context.scalar_functions().clone();
-    for function in variant_functions() {
+    for function in scalar_functions() {
         scalars.entry(function.name().to_owned()).or_insert(function);
     }
     let context = TaskContext::new(

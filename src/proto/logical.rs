@@ -15,7 +15,7 @@ use datafusion_proto::logical_plan::{DefaultLogicalExtensionCodec, LogicalExtens
 
 use super::envelope::{open, seal};
 use super::request::Request;
-use crate::sql::variant_functions;
+use crate::sql::scalar_functions;
 
 /// Encodes feeds and [registered](crate::register_table) tables, and leaves everything else to an
 /// inner codec.
@@ -104,7 +104,7 @@ impl LogicalExtensionCodec for ChangesLogicalCodec {
     }
 
     fn try_decode_udf(&self, name: &str, buf: &[u8]) -> Result<Arc<ScalarUDF>> {
-        let own = variant_functions().find(|function| buf.is_empty() && function.name() == name);
+        let own = scalar_functions().find(|function| buf.is_empty() && function.name() == name);
         own.map_or_else(|| self.inner.try_decode_udf(name, buf), Ok)
     }
 

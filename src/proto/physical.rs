@@ -16,7 +16,7 @@ use super::envelope::{decode_expr, encode_expr, open, seal};
 use crate::exec::{ChangesExec, DifferenceExec, ExecSpec};
 use crate::model::{Error, Result};
 use crate::request::{Conjunct, Filters, Rule};
-use crate::sql::variant_functions;
+use crate::sql::scalar_functions;
 use crate::storage::{Backend, Caches, Files, Relocation};
 
 /// Encodes a feed's operators, and leaves everything else to an inner codec.
@@ -159,7 +159,7 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
     }
 
     fn try_decode_udf(&self, name: &str, buf: &[u8]) -> DataFusionResult<Arc<ScalarUDF>> {
-        let own = variant_functions().find(|function| buf.is_empty() && function.name() == name);
+        let own = scalar_functions().find(|function| buf.is_empty() && function.name() == name);
         own.map_or_else(|| self.inner.try_decode_udf(name, buf), Ok)
     }
 

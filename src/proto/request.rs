@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use super::envelope::{decode_expr, encode_expr};
 use crate::catalog::TableSource;
-use crate::model::{ChangesOptions, Error, Result};
+use crate::model::{Bound, ChangesOptions, Error, Result};
 use crate::request::{BoundFeed, Bounds, Rule};
 use crate::sql::{
-    ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, variant_functions, wait_for,
+    ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, scalar_functions, wait_for,
 };
 use crate::storage::{Backend, Files, Relocation};
 use crate::table::LoadedTable;
@@ -30,7 +30,11 @@ pub(super) struct Request {
 
 #[derive(Serialize, Deserialize)]
 enum Wanted {
-    CurrentRows { schema_id: i32 },
+    CurrentRows {
+        schema_id: i32,
+        #[serde(default)]
+        at: Bound,
+    },
     Changes(Changes),
     Steps(Changes),
     Snapshots,
@@ -75,7 +79,10 @@ impl Request {
     /// `None` if `provider` is not ours.
     pub fn of(provider: &dyn TableProvider) -> Result<Option<Self>> {
         let (table, wanted) = if let Some(CurrentRows { inserts, .. }) = provider.downcast_ref() {
-            let wanted = Wanted::CurrentRows { schema_id: inserts.schema_id() };
+            let wanted = Wanted::CurrentRows {
+                schema_id: inserts.schema_id(),
+                at: inserts.feed.bounds.to.clone(),
+            };
             (scanned_by(inserts, inserts.tables.clone())?, wanted)
         } else if let Some(feed) = provider.downcast_ref::<ChangesTableProvider>() {
             (scanned_by(feed, feed.tables.clone())?, Wanted::Changes(Changes::of(feed)?))
@@ -95,7 +102,7 @@ impl Request {
     }
 
     pub fn into_provider(self, context: &TaskContext) -> Result<Arc<dyn TableProvider>> {
-        let scalars = variant_functions().chain(context.scalar_functions().values().cloned());
+        let scalars = scalar_functions().chain(context.scalar_functions().values().cloned());
         let session = SessionStateBuilder::new()
             .with_default_features()
             .with_config(context.session_config().clone())
@@ -104,8 +111,9 @@ impl Request {
             .build();
         let table = self.table.load(session.clone())?;
         let listing = match self.wanted {
-            Wanted::CurrentRows { schema_id } => {
-                let mut rows = CurrentRows::with_schema(table.clone().into(), &table, schema_id)?;
+            Wanted::CurrentRows { schema_id, at } => {
+                let mut rows =
+                    CurrentRows::with_schema(table.clone().into(), &table, at, schema_id)?;
                 rows.inserts.is_distributed = true;
                 return Ok(Arc::new(rows));
             }
@@ -122,6 +130,11 @@ impl Request {
 
 impl Changes {
     fn of(provider: &ChangesTableProvider) -> Result<Self> {
+        if provider.follow.is_some() {
+            return Err(Error::invalid(
+                "a feed that follows its table cannot be sent to another machine",
+            ));
+        }
         Ok(Self {
             schema_id: provider.schema_id(),
             bounds: provider.feed.bounds.clone(),

@@ -66,9 +66,14 @@ impl BoundFeed {
         binding.await.map_err(|error: Error| error.in_table(table.name()))
     }
 
-    /// The current rows of `table`, as the inserts of one step.
-    pub fn whole_table(source: TableSource, table: &LoadedTable, schema_id: i32) -> Result<Self> {
-        let bounds = Bounds { from: Bound::Open, to: Bound::Open, may_rewind: false };
+    /// The rows of `table` at `to`, as the inserts of one step.
+    pub fn whole_table(
+        source: TableSource,
+        table: &LoadedTable,
+        to: Bound,
+        schema_id: i32,
+    ) -> Result<Self> {
+        let bounds = Bounds { from: Bound::Open, to, may_rewind: false };
         let schema = table.schema(schema_id)?;
         Self::new(source, table, bounds, ChangesOptions::new().with_net(true), schema)
     }
@@ -146,12 +151,18 @@ impl BoundFeed {
         })
     }
 
+    /// Checks that a table with this `uuid` is the one that it was bound to.
+    pub fn check_uuid(&self, uuid: Option<&str>) -> Result<()> {
+        if uuid != self.uuid.as_deref() && self.uuid.is_some() {
+            return Err(Error::needs_full_reload("the table was dropped and created again"));
+        }
+        Ok(())
+    }
+
     /// Checks that `window`, which may be of a later version of the table, still fits this feed.
     fn check(&self, window: &Window) -> Result<()> {
         let table = window.table;
-        if table.uuid() != self.uuid.as_deref() && self.uuid.is_some() {
-            return Err(Error::needs_full_reload("the table was dropped and created again"));
-        }
+        self.check_uuid(table.uuid())?;
         let columns = self.table_schema.as_struct();
         let filtered = self
             .watch

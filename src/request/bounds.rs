@@ -1,12 +1,16 @@
 //! Resolves one bound to a snapshot id.
 
+use std::collections::HashSet;
+
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use chrono::{DateTime, Utc};
+use futures::future::BoxFuture;
 use itertools::Itertools;
 
 use super::history::{
     nothing_expired_before, replaced_the_entry_before, stayed_current, was_empty_before_log,
 };
+use super::relative_time::relative_time;
 use crate::model::{Bound, Error, Steps, one_of};
 use crate::table::LoadedTable;
 
@@ -40,6 +44,7 @@ pub(super) async fn resolve(table: &LoadedTable, bound: &Bound, steps: Steps) ->
         Bound::Named(name) => named(table, name, steps).await?,
         Bound::Sequence(number) => by_sequence_number(table, *number).await?,
         Bound::Time(time) => as_of(table, *time).await?,
+        Bound::CommittedBy(time) => committed_by(table, *time)?,
         Bound::Version(version) if (0..=table.last_sequence_number()).contains(version) => {
             by_sequence_number(table, *version).await?
         }
@@ -72,6 +77,17 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
     if let Some(id) = reference(name).or_else(|| reference(text)) {
         return Ok(id);
     }
+    if let Some((one, other)) = text.split_once("...") {
+        if other.contains("...") {
+            return Err(Unresolved::Invalid("is not of the form 'main...audit'".to_owned()));
+        }
+        let side = |name: &str| Bound::from(if name.trim().is_empty() { "main" } else { name });
+        let one = resolve_boxed(table, side(one), steps).await?;
+        return common_ancestor(table, one, resolve_boxed(table, side(other), steps).await?);
+    }
+    if let Some(time) = relative_time(text, Utc::now()) {
+        return as_of(table, time).await;
+    }
     if let Some((start, generations)) = text.rsplit_once('~')
         && let Some(start) = reference(start.trim())
     {
@@ -89,7 +105,8 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
         Ok(time) => as_of(table, time).await,
         Err(_) if text.is_empty() || text.starts_with(|c: char| c.is_ascii_digit()) => {
             Err(Unresolved::Invalid(
-                "is neither a snapshot id, a branch or tag, nor a time like '2024-01-31 12:00:00'"
+                "is neither a snapshot id, a branch or tag, nor a time like '2024-01-31 12:00:00' \
+                 or '2 hours ago'"
                     .to_owned(),
             ))
         }
@@ -97,6 +114,32 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
             let start = text.rsplit_once('~').map_or(text, |(start, _)| start);
             let valid = one_of(start, table.refs().map(|(name, _)| name));
             Err(Unresolved::Invalid(format!("is not a branch or tag of the table ({valid})")))
+        }
+    }
+}
+
+fn resolve_boxed(table: &LoadedTable, bound: Bound, steps: Steps) -> BoxFuture<'_, Resolved> {
+    Box::pin(async move { resolve(table, &bound, steps).await })
+}
+
+/// The newest snapshot that both are or descend from.
+fn common_ancestor(table: &LoadedTable, one: Option<i64>, other: Option<i64>) -> Resolved {
+    if one.is_none() || other.is_none() {
+        return Ok(None);
+    }
+    // The last may have expired.
+    let ancestry = |id: Option<i64>| {
+        id.into_iter().chain(table.lineage(id).filter_map(|child| child.parent_snapshot_id))
+    };
+    let known: HashSet<i64> = ancestry(one).collect();
+    let is_whole = |id: Option<i64>| {
+        table.lineage(id).next().is_some_and(|head| nothing_expired_before(table, head))
+    };
+    match ancestry(other).find(|id| known.contains(id)) {
+        Some(id) => Ok(Some(id)),
+        None if is_whole(one) && is_whole(other) => Ok(None),
+        None => {
+            Err(Unresolved::Expired("has no common ancestor in the retained history".to_owned()))
         }
     }
 }
@@ -178,6 +221,17 @@ async fn as_of(table: &LoadedTable, time: DateTime<Utc>) -> Resolved {
         Some(at) if stayed_current(table, at, time_ms).await? => Ok(Some(log[at].snapshot_id)),
         Some(_) => Err(Unresolved::Expired("lies among commits that have expired".to_owned())),
         None if was_empty_before_log(table) => Ok(None),
+        None => Err(Unresolved::Expired("is older than the retained history".to_owned())),
+    }
+}
+
+fn committed_by(table: &LoadedTable, time: DateTime<Utc>) -> Resolved {
+    let mut main = table.lineage(table.metadata.current_snapshot_id);
+    match main.find(|snapshot| snapshot.timestamp_ms <= time.timestamp_millis()) {
+        Some(snapshot) => Ok(Some(snapshot.snapshot_id)),
+        None if table.current_snapshot().is_none_or(|head| nothing_expired_before(table, head)) => {
+            Ok(None)
+        }
         None => Err(Unresolved::Expired("is older than the retained history".to_owned())),
     }
 }

@@ -132,6 +132,17 @@ pub(crate) fn unqualified(expr: Expr) -> DataFusionResult<Expr> {
     substitute(expr, |column| Ok(Expr::Column(Column::new_unqualified(&column.name))))
 }
 
+/// What to write, if `unknown` differs from one of `columns` only in letter case.
+pub(crate) fn advice_to_quote<'a>(
+    unknown: &str,
+    mut columns: impl Iterator<Item = &'a str>,
+) -> Option<String> {
+    let meant =
+        columns.find(|name| *name != unknown && name.to_lowercase() == unknown.to_lowercase())?;
+    let quoted = meant.replace('"', "\"\"");
+    Some(format!("a name without quotes is read in lower case, so quote it as \"{quoted}\""))
+}
+
 /// The conjuncts of the `filter` option, on a table with `schema`.
 pub(crate) fn parse_filter(
     session: &dyn Session,
@@ -148,7 +159,9 @@ pub(crate) fn parse_filter(
         DataFusionError::SchemaError(cause, _)
             if let datafusion::common::SchemaError::FieldNotFound { field, .. } = &**cause =>
         {
-            let valid = one_of(&field.name, schema.fields().iter().map(|field| field.name()));
+            let names = || schema.fields().iter().map(|field| field.name().as_str());
+            let valid = advice_to_quote(&field.name, names())
+                .unwrap_or_else(|| one_of(&field.name, names()));
             wrong(&format_args!("it names an unknown column `{}`; {valid}", field.flat_name()))
         }
         _ if let Some(ours) = Error::find(&error) => wrong(ours),

@@ -8,6 +8,7 @@ mod history;
 mod limits;
 mod pushdown;
 mod query;
+mod relative_time;
 mod replaced;
 mod stand_in;
 mod timestamps;
@@ -15,7 +16,8 @@ mod window;
 
 pub(crate) use bound_feed::BoundFeed;
 pub(crate) use expressions::{
-    fields_read, has_parameter, is_self_contained, rename_columns, substitute, unqualified,
+    advice_to_quote, fields_read, has_parameter, is_self_contained, rename_columns, substitute,
+    unqualified,
 };
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;

@@ -12,6 +12,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
 use datafusion::optimizer::AnalyzerRule;
 
+use super::history::History;
 use super::listings::Listing;
 use super::provider::ChangesTableProvider;
 use super::query_tables::QueryTables;
@@ -55,6 +56,11 @@ fn sharing(scan: &TableScan, tables: &Arc<QueryTables>) -> Option<Arc<dyn TableP
         let mut rows = rows.clone();
         rows.inserts.tables = tables;
         return Some(Arc::new(rows));
+    }
+    if let Some(history) = provider.downcast_ref::<History>() {
+        let mut history = history.clone();
+        history.tables = tables;
+        return Some(Arc::new(history));
     }
     let listing = provider.downcast_ref::<Listing>()?;
     Some(Arc::new(Listing { tables, ..listing.clone() }))

@@ -1,10 +1,11 @@
 //! Turns the arguments of a SQL call into a typed request.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use arrow::array::Array;
 use arrow::compute::kernels::cast_utils::string_to_datetime;
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use chrono::{DateTime, TimeDelta, Utc};
 use datafusion::common::ScalarValue;
 use datafusion::common::metadata::FieldMetadata;
@@ -14,7 +15,7 @@ use itertools::Itertools;
 use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of};
 use crate::request::Bounds;
 
-const OPTIONS: [&str; 10] = [
+const OPTIONS: [&str; 12] = [
     "key",
     "updates",
     "net",
@@ -25,6 +26,8 @@ const OPTIONS: [&str; 10] = [
     "steps",
     "compactions",
     "guess_version",
+    "follow",
+    "poll_interval",
 ];
 
 const NAMES_NEXT: &str = "names the next argument";
@@ -95,6 +98,56 @@ impl Arguments {
         self.named(name).map_or(Ok(false), |value| boolean(name, &value))
     }
 
+    /// The poll interval, if the feed is to be followed.
+    pub fn follow(&mut self) -> Result<Option<Duration>> {
+        let follows = self.named("follow").map_or(Ok(false), |value| boolean("follow", &value))?;
+        match (follows, self.named("poll_interval")) {
+            (false, None) => Ok(None),
+            (false, Some(_)) => Err(Error::invalid("`poll_interval` needs `follow => true`")),
+            (true, None) => Ok(Some(Duration::from_secs(1))),
+            (true, Some(value)) => duration(&value).map(Some).ok_or_else(|| {
+                Error::invalid(format!(
+                    "`poll_interval` must be a time like '500 ms' or '5 seconds', not {value}"
+                ))
+            }),
+        }
+    }
+
+    pub fn one_bound(&mut self) -> Result<Bound> {
+        bound("bound", &self.required("bound")?)
+    }
+
+    /// The bound of Spark's `AS OF`, from its unit and its value.
+    pub fn as_of_bound(&mut self) -> Result<Bound> {
+        let (unit, value) = (self.required("unit")?, self.required("AS OF")?);
+        let unit = text("unit", &unit)?;
+        let found = match (unit, bound("AS OF", &value)?) {
+            ("version", version @ (Bound::Snapshot(_) | Bound::Named(_))) => Some(version),
+            ("timestamp", time @ Bound::Time(_)) => Some(time),
+            ("timestamp", Bound::Snapshot(seconds)) if value.data_type().is_integer() => {
+                DateTime::from_timestamp(seconds, 0).map(Bound::Time)
+            }
+            ("timestamp", Bound::Named(text)) => {
+                string_to_datetime(&Utc, text.trim()).ok().map(Bound::Time)
+            }
+            _ => None,
+        };
+        found.ok_or_else(|| Error::invalid(format!("`AS OF` ({value}) is not a {unit}")))
+    }
+
+    pub fn history_options(self) -> Result<ChangesOptions> {
+        if let Some((name, _)) =
+            self.named.iter().find(|(name, _)| name == "dialect" || name == "deletes")
+        {
+            return Err(Error::invalid(format!("history() takes no `{name}`; drop it")));
+        }
+        let options = self.options(ChangesOptions::new().with_updates(true))?;
+        if options.updates == Some(false) {
+            return Err(Error::invalid("history() always pairs rows; drop `updates`"));
+        }
+        Ok(options)
+    }
+
     pub fn bounds(&mut self) -> Result<Bounds> {
         let from = bound("from", &self.required("from")?)?;
         let to = self.next("to").map_or(Ok(Bound::Open), |to| bound("to", &to))?;
@@ -121,10 +174,11 @@ impl Arguments {
                 }
             };
             Ok(match bound {
-                bound if !stops_before => bound,
                 Bound::Time(time) => {
-                    Bound::Time(time.checked_sub_signed(TimeDelta::nanoseconds(1)).unwrap_or(time))
+                    let margin = TimeDelta::nanoseconds(stops_before.into());
+                    Bound::CommittedBy(time.checked_sub_signed(margin).unwrap_or(time))
                 }
+                bound if !stops_before => bound,
                 bound => Bound::ParentOf(Box::new(bound)),
             })
         };
@@ -170,6 +224,11 @@ impl Arguments {
                 "dialect" => options.dialect = text(&name, &value)?.parse()?,
                 "steps" => options.steps = text(&name, &value)?.parse()?,
                 "compactions" => options.compactions = text(&name, &value)?.parse()?,
+                "follow" | "poll_interval" => {
+                    return Err(Error::invalid(format!(
+                        "only changes() and change_events() take `{name}`"
+                    )));
+                }
                 _ => {
                     return Err(Error::invalid(format!(
                         "unknown option `{name}`; {}",
@@ -239,4 +298,12 @@ fn time(value: &ScalarValue) -> Option<DateTime<Utc>> {
         value.cast_to(&DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into()))).ok()?;
     let ScalarValue::TimestampMicrosecond(micros, _) = micros else { return None };
     DateTime::from_timestamp_micros(micros?)
+}
+
+fn duration(value: &ScalarValue) -> Option<Duration> {
+    let interval = value.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()?;
+    let ScalarValue::IntervalMonthDayNano(Some(interval)) = interval else { return None };
+    let days = Duration::from_secs(86_400 * u64::try_from(interval.days).ok()?);
+    let duration = days + Duration::from_nanos(interval.nanoseconds.try_into().ok()?);
+    (interval.months == 0 && !duration.is_zero()).then_some(duration)
 }

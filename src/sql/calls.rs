@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{DFSchema, TableReference};
+use datafusion::datasource::source_as_provider;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{
@@ -18,10 +19,12 @@ use itertools::Itertools;
 use super::arguments::{Arguments, name_for_next};
 use super::blocking::wait_for;
 use super::functions::{Function, snowflake_clause};
+use super::history::History;
 use super::listings::Listing;
 use super::lookup::{Lookup, shown};
 use super::provider::ChangesTableProvider;
 use super::query_tables::QueryTables;
+use super::tables::CurrentRows;
 use crate::model::{ChangesOptions, Error, Result, Shape};
 use crate::request::BoundFeed;
 
@@ -40,7 +43,21 @@ impl Function {
             let (source, table) = lookup.find(&name).await?;
             return Ok(Arc::new(Listing::snapshots(source, &table)));
         }
+        if matches!(self, Self::TableAt | Self::AsOf) {
+            let at = if self == Self::AsOf {
+                arguments.as_of_bound()?
+            } else {
+                arguments.one_bound()?
+            };
+            arguments.finish()?;
+            let (source, table) = lookup.find(&name).await?;
+            let must_exist = self == Self::AsOf;
+            return Ok(Arc::new(CurrentRows::at(source, &table, at, must_exist).await?));
+        }
+        let follow =
+            if matches!(self, Self::Changes | Self::Events) { arguments.follow()? } else { None };
         let (bounds, options) = match self {
+            Self::History => (arguments.bounds()?, arguments.history_options()?),
             Self::Clause => (arguments.clause_bounds()?, arguments.clause_options()?),
             Self::Events => (
                 arguments.bounds()?,
@@ -50,7 +67,10 @@ impl Function {
         };
         let (source, table) = lookup.find(&name).await?;
         let feed = BoundFeed::bind(&state, source, &table, bounds, options, None).await?;
-        let feed = ChangesTableProvider::from(feed);
+        if self == Self::History {
+            return Ok(Arc::new(History::new(feed)?));
+        }
+        let feed = ChangesTableProvider { follow, ..feed.into() };
         Ok(if self == Self::Plan { Arc::new(Listing::steps(feed)) } else { Arc::new(feed) })
     }
 }
@@ -89,6 +109,14 @@ impl RelationPlanner for CallPlanner {
             TableFactor::Table { name, version: Some(TableVersion::Changes { .. }), .. } => {
                 return Err(snowflake_clause(&name.to_string()).into());
             }
+            TableFactor::Table { name, version: Some(_), .. }
+                if is_iceberg_table(name, context) =>
+            {
+                return Err(Error::invalid(format!(
+                    "DataFusion would ignore this time travel; use table_at('{name}', bound)"
+                ))
+                .into());
+            }
             TableFactor::Table { name, args: Some(arguments), alias, .. } => {
                 (name, &arguments.args, alias)
             }
@@ -108,11 +136,11 @@ impl RelationPlanner for CallPlanner {
             .map(|(at, argument)| plan_argument(at, argument, context))
             .flatten_ok()
             .try_collect()?;
-        // Spark's clause stands in for its table, so columns are qualified by that.
+        // Spark's clauses stand in for their table, so columns are qualified by that.
         let table = exprs
             .first()
             .and_then(|table| table.as_literal()?.try_as_str()?)
-            .filter(|_| function == Function::Clause);
+            .filter(|_| matches!(function, Function::Clause | Function::AsOf));
         let qualifier = TableReference::bare(table.map_or(function.name().to_owned(), |name| {
             TableReference::from(name).table().to_owned()
         }));
@@ -121,6 +149,14 @@ impl RelationPlanner for CallPlanner {
         let plan = LogicalPlanBuilder::scan(qualifier, source, None)?.build()?;
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone()))))
     }
+}
+
+fn is_iceberg_table(name: &ast::ObjectName, context: &dyn RelationPlannerContext) -> bool {
+    context
+        .object_name_to_table_reference(name.clone())
+        .and_then(|name| context.context_provider().get_table_source(name))
+        .and_then(|source| source_as_provider(&source))
+        .is_ok_and(|provider| provider.is::<CurrentRows>())
 }
 
 fn plan_argument(
@@ -149,7 +185,7 @@ fn plan_argument(
         _ => return Err(Error::invalid(format!("`{argument}` is not a valid argument")).into()),
     };
     let is_table = name.as_deref().map_or(at == 0, |name| name == "table");
-    let is_bound = name.as_deref().map_or(at > 0, |name| matches!(name, "from" | "to"));
+    let is_bound = name.as_deref().map_or(at > 0, |name| matches!(name, "from" | "to" | "bound"));
     let parts: &[Ident] = match value {
         ast::Expr::Identifier(name) => std::slice::from_ref(name),
         ast::Expr::CompoundIdentifier(parts) => parts,

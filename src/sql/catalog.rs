@@ -28,7 +28,7 @@ pub fn register_catalog(ctx: &SessionContext, name: &str, catalog: impl Into<Cat
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct LazyCatalog(CatalogRef);
+pub(super) struct LazyCatalog(pub CatalogRef);
 
 impl LazyCatalog {
     pub fn source(&self, namespace: &str, table: &str) -> Result<TableSource> {
@@ -72,5 +72,24 @@ impl SchemaProvider for LazyNamespace {
 
     fn table_exist(&self, _: &str) -> bool {
         false
+    }
+}
+
+/// The session's own schemas, then the default catalog's namespaces.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
+pub(super) struct LocalFirst {
+    pub local: Arc<dyn CatalogProvider>,
+    pub lake: Arc<dyn CatalogProvider>,
+    pub lake_name: String,
+}
+
+impl CatalogProvider for LocalFirst {
+    fn schema_names(&self) -> Vec<String> {
+        self.local.schema_names()
+    }
+
+    fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
+        self.local.schema(name).or_else(|| self.lake.schema(name))
     }
 }

@@ -8,13 +8,25 @@ pub(super) enum Function {
     Events,
     Plan,
     Snapshots,
+    History,
+    TableAt,
+    /// What Spark's `AS OF` clause is rewritten to.
+    AsOf,
     /// What Spark's `CHANGES` clause is rewritten to.
     Clause,
 }
 
 impl Function {
-    pub const ALL: [Function; 5] =
-        [Self::Changes, Self::Events, Self::Plan, Self::Snapshots, Self::Clause];
+    pub const ALL: [Function; 8] = [
+        Self::Changes,
+        Self::Events,
+        Self::Plan,
+        Self::Snapshots,
+        Self::History,
+        Self::TableAt,
+        Self::AsOf,
+        Self::Clause,
+    ];
 
     pub fn usage(self) -> &'static str {
         match self {
@@ -22,6 +34,9 @@ impl Function {
             Self::Events => "change_events(table, from [, to] [, name => value ...])",
             Self::Plan => "change_plan(table, from [, to] [, name => value ...])",
             Self::Snapshots => "snapshots(table)",
+            Self::History => "history(table, from [, to] [, name => value ...])",
+            Self::TableAt => "table_at(table, bound)",
+            Self::AsOf => "as_of_clause(...) only as `table FOR VERSION AS OF a`",
             Self::Clause => {
                 "changes_clause(...) only as `table CHANGES FROM VERSION a TO VERSION b`"
             }

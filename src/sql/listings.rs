@@ -20,6 +20,7 @@ use itertools::Itertools;
 
 use super::provider::ChangesTableProvider;
 use super::query_tables::QueryTables;
+use super::summaries::{engine, is_writers_own, summaries, summary_type};
 use crate::catalog::TableSource;
 use crate::model::{Result, printable};
 use crate::plan::{DeltaPlan, Step};
@@ -110,7 +111,7 @@ fn schema_of(columns: impl IntoIterator<Item = (&'static str, DataType)>) -> Sch
     Arc::new(Schema::new(fields.collect::<Fields>()))
 }
 
-fn snapshot_columns() -> [(&'static str, DataType); 7] {
+fn snapshot_columns() -> [(&'static str, DataType); 8] {
     [
         ("snapshot_id", DataType::Int64),
         ("parent_id", DataType::Int64),
@@ -119,13 +120,15 @@ fn snapshot_columns() -> [(&'static str, DataType); 7] {
         ("operation", DataType::Utf8),
         ("refs", DataType::new_list(DataType::Utf8, true)),
         ("is_current", DataType::Boolean),
+        ("summary", summary_type()),
     ]
 }
 
 /// A row for each retained snapshot of `table`, oldest first, from its metadata alone.
 ///
 /// The columns are those of `snapshots()`, then the writer's counts of rows in files, which are not
-/// counts of changed rows: `added_rows`, `removed_rows`, `added_deletes` and `total_rows`.
+/// counts of changed rows: `added_rows`, `removed_rows`, `added_deletes` and `total_rows`. Last come
+/// the writer's `engine`, and the `properties` that it added to the summary.
 pub fn list_snapshots(table: &LoadedTable) -> Result<RecordBatch> {
     let snapshots = || table.snapshots().iter();
     let numbers = |value: &dyn Fn(&Snapshot) -> Option<i64>| -> ArrayRef {
@@ -157,13 +160,17 @@ pub fn list_snapshots(table: &LoadedTable) -> Result<RecordBatch> {
         Arc::new(operations),
         Arc::new(refs.finish()),
         Arc::new(is_current),
+        summaries(table.snapshots(), |_, _| true)?,
         count(&["added-records"]),
         count(&["deleted-records"]),
         count(&["added-position-deletes", "added-equality-deletes"]),
         count(&["total-records"]),
+        Arc::new(snapshots().map(engine).collect::<StringArray>()),
+        summaries(table.snapshots(), is_writers_own)?,
     ];
     let counts = ["added_rows", "removed_rows", "added_deletes", "total_rows"];
     let fields = snapshot_columns().into_iter().chain(counts.map(|name| (name, DataType::Int64)));
+    let fields = fields.chain([("engine", DataType::Utf8), ("properties", summary_type())]);
     Ok(RecordBatch::try_new(schema_of(fields), columns)?)
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
@@ -17,12 +18,17 @@ use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
 use itertools::Itertools;
 
+use super::live::LiveChangesExec;
+use super::physical_rules::with_rules;
 use super::query_tables::{QueryTables, Run};
 use crate::catalog::TableSource;
-use crate::exec::PlannedFeed;
-use crate::model::{Bound, ChangesOptions, Output, Result, printable};
+use crate::exec::{PlannedFeed, Replan};
+use crate::model::{Bound, ChangesOptions, Error, Output, Result, printable};
 use crate::plan::DeltaPlan;
-use crate::request::{BoundFeed, Bounds, Conjunct, Rule, is_self_contained, unqualified};
+use crate::request::{
+    BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained, unqualified,
+};
+use crate::table::LoadedTable;
 
 /// The changes of an Iceberg table between two bounds, as a table.
 ///
@@ -62,6 +68,8 @@ pub struct ChangesTableProvider {
     pub(crate) was_analyzed_elsewhere: bool,
     /// Those of the query that scans it, once the analyzer has run.
     pub(crate) tables: Option<Arc<QueryTables>>,
+    /// How often it looks for new commits, if it follows its table.
+    pub(crate) follow: Option<Duration>,
 }
 
 /// Marks a session whose physical plans run on several machines:
@@ -96,6 +104,13 @@ impl ChangesTableProvider {
         Ok(BoundFeed::bind(session, source, &table, bounds, options, None).await?.into())
     }
 
+    /// Makes it an unbounded source in apply order, which waits for commits on the branch `to`, as
+    /// [`ChangeFeed::with_follow`](crate::ChangeFeed::with_follow) does. Dropping a query's stream
+    /// stops it. Its session must be [registered](crate::register).
+    pub fn with_follow(self, poll_interval: Duration) -> Self {
+        Self { follow: Some(poll_interval), ..self }
+    }
+
     /// The id of the Iceberg schema that the output has.
     pub fn schema_id(&self) -> i32 {
         self.feed.schema_id()
@@ -113,6 +128,19 @@ impl ChangesTableProvider {
         Ok(self.prepare(session, None, &[], None).await?.plan)
     }
 
+    fn query(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        pushed: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Query> {
+        let moved = self.moved.iter().map(|expr| (expr.clone(), Rule::KeepDeletes));
+        let conjuncts = moved.chain(pushed.iter().map(|expr| (expr.clone(), self.pushed)));
+        let conjuncts = conjuncts.map(|(expr, rule)| Conjunct { expr, rule }).collect_vec();
+        self.feed.query(session, projection, &conjuncts, limit)
+    }
+
     async fn prepare(
         &self,
         session: &dyn Session,
@@ -120,14 +148,23 @@ impl ChangesTableProvider {
         pushed: &[Expr],
         limit: Option<usize>,
     ) -> Result<PlannedFeed> {
-        let moved = self.moved.iter().map(|expr| (expr.clone(), Rule::KeepDeletes));
-        let conjuncts = moved.chain(pushed.iter().map(|expr| (expr.clone(), self.pushed)));
-        let conjuncts = conjuncts.map(|(expr, rule)| Conjunct { expr, rule }).collect_vec();
-        let query = self.feed.query(session, projection, &conjuncts, limit)?;
+        let query = self.query(session, projection, pushed, limit)?;
         let table =
             self.tables.clone().unwrap_or_default().load(&self.feed.source, session).await?;
         let window = self.feed.window(&table).await?;
-        PlannedFeed::new(query, &window, &session.task_ctx(), self.is_distributed).await
+        let planned =
+            PlannedFeed::new(query.clone(), &window, &session.task_ctx(), self.is_distributed)
+                .await?;
+        // A column that shares its name with a change column is ambiguous to a conjunct.
+        if self.is_distributed
+            || with_rules(session).is_none()
+            || self.output().check_names().is_err()
+        {
+            return Ok(planned);
+        }
+        // A bound such as '2 hours ago' would name another snapshot later.
+        let bounds = Bounds { from: window.from.into(), to: window.to.into(), may_rewind: true };
+        Ok(planned.with_replan(replan(table.clone(), bounds, self.feed.options.clone(), query)))
     }
 
     /// A scan whose name tells this feed from any other. DataFusion compares scans by name and
@@ -137,7 +174,9 @@ impl ChangesTableProvider {
         // An expression prints without its parentheses, so its text does not identify it.
         let hash = FixedState::default().hash_one(&self.moved);
         let hash = if self.moved.is_empty() { String::new() } else { format!(" #{hash:016x}") };
-        let name = TableReference::bare(printable(&format!("{}{conjuncts}{hash}", self.feed.name)));
+        let live = if self.follow.is_some() { " followed" } else { "" };
+        let name =
+            TableReference::bare(printable(&format!("{}{live}{conjuncts}{hash}", self.feed.name)));
         let source = provider_as_source(Arc::new(Self { is_named: true, ..self }));
         let (projection, fetch) =
             like.map_or((None, None), |scan| (scan.projection.clone(), scan.fetch));
@@ -154,6 +193,18 @@ impl ChangesTableProvider {
     }
 }
 
+fn replan(table: LoadedTable, bounds: Bounds, options: ChangesOptions, query: Query) -> Replan {
+    Arc::new(move |conjuncts, context| {
+        let (table, bounds, options, mut query) =
+            (table.clone(), bounds.clone(), options.clone(), query.clone());
+        query.filters.conjuncts.extend(conjuncts);
+        Box::pin(async move {
+            let window = Window::resolve(&table, &bounds, &options).await?;
+            Ok(PlannedFeed::new(query, &window, &context, false).await?.into_spec())
+        })
+    })
+}
+
 impl From<BoundFeed> for ChangesTableProvider {
     fn from(feed: BoundFeed) -> Self {
         Self {
@@ -164,6 +215,7 @@ impl From<BoundFeed> for ChangesTableProvider {
             is_distributed: false,
             was_analyzed_elsewhere: false,
             tables: None,
+            follow: None,
         }
     }
 }
@@ -200,6 +252,20 @@ impl TableProvider for ChangesTableProvider {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        if let Some(poll_interval) = self.follow {
+            let state = with_rules(session).ok_or_else(|| {
+                Error::invalid(
+                    "a feed can follow its table only in a session that was given to `register`",
+                )
+            })?;
+            let query = self.query(session, projection, filters, None)?;
+            return Ok(Arc::new(LiveChangesExec::new(
+                self.feed.clone(),
+                query,
+                poll_interval,
+                state.clone(),
+            )?));
+        }
         let is_distributed =
             self.is_distributed || session.config().get_extension::<Distributed>().is_some();
         let scan = |tables| async move {

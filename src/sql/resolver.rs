@@ -11,31 +11,52 @@ use itertools::Itertools;
 
 use crate::catalog::{GuessVersions, TableResolver};
 use crate::model::{Error, Result};
-use crate::sql::catalog::register_catalog;
-use crate::sql::tables::register_table;
+use crate::sql::catalog::{LocalFirst, register_catalog};
+use crate::sql::tables::{CurrentRows, register_table};
 
 impl TableResolver {
     /// Registers the tables and catalogs that `query` may name. No catalog is contacted.
     ///
     /// `NAMESPACE.TABLE` then means a table of the session, or else one of the default catalog.
+    /// Call it before each query of a session.
     pub async fn register_for(&self, ctx: &SessionContext, query: &str) -> Result<()> {
         if self.guesses_versions() {
             ctx.state_ref().write().config_mut().set_extension(Arc::new(GuessVersions));
         }
-        self.register_tables(ctx, query).await?;
+        let session_catalog = ctx.copied_config().options().catalog.default_catalog.clone();
+        let earlier = ctx.catalog(&session_catalog);
+        let earlier = earlier.as_ref().and_then(|catalog| catalog.downcast_ref::<LocalFirst>());
+        if let Some(both) = earlier {
+            ctx.register_catalog(session_catalog, both.local.clone());
+        }
+        let in_query = words_of(query);
+        self.register_tables(ctx, &in_query).await?;
         // The name of a catalog's table always has a dot.
-        if self.chosen_catalog().is_some() || query.contains('.') {
+        let lists_tables = in_query.contains("show") && in_query.contains("tables");
+        if self.chosen_catalog().is_some() || query.contains('.') || lists_tables {
             self.register_catalogs(ctx, query)?;
         }
         Ok(())
     }
 
-    async fn register_tables(&self, ctx: &SessionContext, query: &str) -> Result<()> {
-        let in_query = words_of(query);
+    async fn register_tables(
+        &self,
+        ctx: &SessionContext,
+        in_query: &HashSet<String>,
+    ) -> Result<()> {
         let (mentioned, others): (Vec<_>, Vec<_>) =
-            self.named_tables().partition(|table| words_of(table.name()).is_subset(&in_query));
+            self.named_tables().partition(|table| words_of(table.name()).is_subset(in_query));
         // A query that mentions none has a typo, and its error should list them all.
-        for table in if mentioned.is_empty() { others } else { mentioned } {
+        let is_mentioned = !mentioned.is_empty();
+        for table in if is_mentioned { mentioned } else { others } {
+            match ctx.table_provider(table.name()).await {
+                // Its columns may have changed since an earlier query.
+                Ok(earlier) if earlier.is::<CurrentRows>() && is_mentioned => {
+                    drop(ctx.deregister_table(table.name())?)
+                }
+                Ok(_) => continue,
+                Err(_) => {}
+            }
             register_table(ctx, table.name(), table.clone()).await?;
         }
         Ok(())
@@ -76,7 +97,8 @@ impl TableResolver {
         }
         let session_catalog = ctx.copied_config().options().catalog.default_catalog.clone();
         if let (Some(local), Some(lake)) = (ctx.catalog(&session_catalog), lake) {
-            ctx.register_catalog(session_catalog, Arc::new(LocalFirst { local, lake }));
+            let lake_name = default.to_lowercase();
+            ctx.register_catalog(session_catalog, Arc::new(LocalFirst { local, lake, lake_name }));
         }
         Ok(())
     }
@@ -93,23 +115,6 @@ fn first_parts_of_long_names(query: &str) -> Vec<String> {
     let names = unquoted.split(|c: char| !c.is_alphanumeric() && !"_-.".contains(c));
     let long = names.filter_map(|name| name.split_once('.')).filter(|(_, rest)| rest.contains('.'));
     long.map(|(first, _)| first.to_owned()).unique().collect()
-}
-
-/// The session's own schemas, then the default catalog's namespaces.
-#[derive(Debug)]
-struct LocalFirst {
-    local: Arc<dyn CatalogProvider>,
-    lake: Arc<dyn CatalogProvider>,
-}
-
-impl CatalogProvider for LocalFirst {
-    fn schema_names(&self) -> Vec<String> {
-        self.local.schema_names()
-    }
-
-    fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
-        self.local.schema(name).or_else(|| self.lake.schema(name))
-    }
 }
 
 /// Stands under a near miss of a catalog's name. Unless that begins a nested namespace of the

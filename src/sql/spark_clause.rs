@@ -1,11 +1,12 @@
-//! Parses SQL that may hold Spark's clause, which sqlparser does not know:
+//! Parses SQL that may hold Spark's clauses, which DataFusion does not know:
 //!
 //! ```text
 //! table CHANGES FROM VERSION|TIMESTAMP a [INCLUSIVE|EXCLUSIVE]
 //!       [TO VERSION|TIMESTAMP b [INCLUSIVE|EXCLUSIVE]] [WITH (name = value, ...)]
+//! table [FOR] VERSION|TIMESTAMP AS OF a
 //! ```
 //!
-//! The clause's tokens become those of a function call. Text is never spliced, so strings,
+//! A clause's tokens become those of a function call. Text is never spliced, so strings,
 //! comments and quoted names stay what they are.
 
 use datafusion::error::{DataFusionError, Result};
@@ -81,6 +82,12 @@ fn is_any(token: &TokenWithSpan, keywords: &[&str]) -> bool {
         if word.quote_style.is_none() && keywords.iter().any(|keyword| word.value.eq_ignore_ascii_case(keyword)))
 }
 
+fn call(function: Function, arguments: impl IntoIterator<Item = Vec<Token>>) -> Vec<Token> {
+    let arguments = Itertools::intersperse(arguments.into_iter(), vec![Token::Comma]).flatten();
+    let start = [Token::make_word(function.name(), None), Token::LParen];
+    start.into_iter().chain(arguments).chain([Token::RParen]).collect()
+}
+
 const VERSION: &[&str] = &["VERSION", "SYSTEM_VERSION"];
 const TIMESTAMP: &[&str] = &["TIMESTAMP", "SYSTEM_TIME"];
 
@@ -106,9 +113,12 @@ impl<'a> ClauseParser<'a> {
 
     /// The call that stands for the clause that starts here, if one does.
     fn clause(&mut self) -> Result<Option<Vec<Token>>> {
-        let Some(table) = self.table().filter(|_| self.keyword(&["CHANGES"])) else {
-            return Ok(None);
-        };
+        let Some(table) = self.table() else { return Ok(None) };
+        if !self.keyword(&["CHANGES"]) {
+            return Ok(self.as_of().map(|[unit, value]| {
+                call(Function::AsOf, [vec![Token::SingleQuotedString(table)], unit, value])
+            }));
+        }
         if matches!(self.rest, [open, first, ..] if open.token == Token::LParen && is_any(first, &["INFORMATION"]))
         {
             return Err(snowflake_clause(&table).into());
@@ -134,12 +144,15 @@ impl<'a> ClauseParser<'a> {
             .chain(from)
             .chain(to)
             .chain(options);
-        let call = [Token::make_word(Function::Clause.name(), None), Token::LParen].into_iter();
-        Ok(Some(
-            call.chain(Itertools::intersperse(arguments, vec![Token::Comma]).flatten())
-                .chain([Token::RParen])
-                .collect(),
-        ))
+        Ok(Some(call(Function::Clause, arguments)))
+    }
+
+    /// The arguments for the unit and the value of an `AS OF`.
+    fn as_of(&mut self) -> Option<[Vec<Token>; 2]> {
+        self.keyword(&["FOR"]);
+        let unit = self.unit()?;
+        (self.keyword(&["AS"]) && self.keyword(&["OF"])).then_some(())?;
+        Some([unit, self.value()?])
     }
 
     fn table(&mut self) -> Option<String> {
@@ -155,12 +168,15 @@ impl<'a> ClauseParser<'a> {
         Some(parts.join("."))
     }
 
-    /// The arguments for a bound's unit, its value, and whether it is inclusive.
-    fn bound(&mut self) -> Option<[Vec<Token>; 3]> {
+    fn unit(&mut self) -> Option<Vec<Token>> {
         let unit = [(VERSION, "version"), (TIMESTAMP, "timestamp")]
             .into_iter()
             .find(|(words, _)| self.keyword(words))?
             .1;
+        Some(vec![Token::SingleQuotedString(unit.to_owned())])
+    }
+
+    fn value(&mut self) -> Option<Vec<Token>> {
         // An interval would take the clause's TO for its own.
         let is_end = |pair: &[TokenWithSpan]| {
             is_any(&pair[0], &["TO"]) && (is_any(&pair[1], VERSION) || is_any(&pair[1], TIMESTAMP))
@@ -170,12 +186,14 @@ impl<'a> ClauseParser<'a> {
         parser.parse_expr().ok().filter(|value| !matches!(value, Expr::Identifier(_)))?;
         let (value, rest) = self.rest.split_at(parser.index().min(tokens.len()));
         self.rest = rest;
+        Some(value.iter().map(|token| token.token.clone()).collect())
+    }
+
+    /// The arguments for a bound's unit, its value, and whether it is inclusive.
+    fn bound(&mut self) -> Option<[Vec<Token>; 3]> {
+        let (unit, value) = (self.unit()?, self.value()?);
         let is_inclusive = self.keyword(&["INCLUSIVE"]) || !self.keyword(&["EXCLUSIVE"]);
-        Some([
-            vec![Token::SingleQuotedString(unit.to_owned())],
-            value.iter().map(|token| token.token.clone()).collect(),
-            vec![Token::make_keyword(if is_inclusive { "TRUE" } else { "FALSE" })],
-        ])
+        Some([unit, value, vec![Token::make_keyword(if is_inclusive { "TRUE" } else { "FALSE" })]])
     }
 
     /// The named arguments for `WITH (name = value, ...)`; `None` if that is malformed.

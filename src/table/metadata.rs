@@ -56,6 +56,10 @@ impl Snapshot {
     pub fn summary(&self, key: &str) -> Option<&str> {
         self.summary.as_ref()?.get(key)?.as_str()
     }
+
+    pub(crate) fn summary_entries(&self) -> impl Iterator<Item = (&str, &Json)> {
+        self.summary.iter().flatten().map(|(key, value)| (&**key, value))
+    }
 }
 
 /// A branch or a tag.

@@ -89,6 +89,20 @@ async fn variants_and_their_functions_travel() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn time_travel_and_changed_columns_travel_and_a_live_feed_does_not() {
+    let table = fixture("copy_on_write");
+    assert_same_there(&format!("SELECT * FROM table_at('{table}', 'seq:1')")).await;
+    let events = format!("change_events('{table}', 'main~1', key => 'id')");
+    assert_same_there(&format!("SELECT changed_columns(before, after) AS c FROM {events}")).await;
+
+    let live = format!("SELECT * FROM changes('{table}', NULL, follow => true)");
+    let plan = sql(&session(), &live).await.unwrap().into_optimized_plan().unwrap();
+    let encoded =
+        logical_plan_to_bytes_with_extension_codec(&plan, &ChangesLogicalCodec::default());
+    assert!(encoded.unwrap_err().to_string().contains("cannot be sent"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn every_fixture_travels() {
     let mut shuffled = 0;
     for case in std::fs::read_dir(crate::harness::fixtures()).unwrap() {

@@ -17,6 +17,7 @@ mod live;
 mod memory;
 mod properties;
 mod pushdown;
+mod queries;
 mod quirks;
 mod rewrites;
 mod slt;

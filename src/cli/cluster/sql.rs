@@ -23,6 +23,9 @@ pub async fn run(scheduler: &Address, partitions: u16, args: &SqlArgs) -> Result
         // Ballista would undo these two, and change the partitioning of joins with the third.
         .with_round_robin_repartition(false)
         .set_bool("datafusion.optimizer.enable_dynamic_filter_pushdown", false)
+        // A join that collects a small side would have to stay in the client.
+        .set_usize("datafusion.optimizer.hash_join_single_partition_threshold", 0)
+        .set_usize("datafusion.optimizer.hash_join_single_partition_threshold_rows", 0)
         .with_ballista_broadcast_join_threshold_bytes(0);
     let state = SessionStateBuilder::new_with_default_features()
         .with_config(config)

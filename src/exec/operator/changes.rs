@@ -1,26 +1,39 @@
 //! `ChangesExec`, the leaf of a DataFusion plan that produces a feed.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use async_stream::try_stream;
+use datafusion::common::Statistics;
+use datafusion::common::stats::Precision;
+use datafusion::config::ConfigOptions;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
+use datafusion::physical_plan::filter_pushdown::{
+    ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation,
+};
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::TryStreamExt;
 use futures::stream::{BoxStream, select_all};
 use itertools::Itertools;
+use tokio::sync::OnceCell;
 
+use super::dynamic_filters::{DynamicFilters, Replan};
+use super::estimate::{expected_rows, total};
 use super::output_stream::output_stream;
 use super::spec::{ExecSpec, Role};
 use super::tagging::read_shares;
 use crate::exec::emit::{StepItem, StepStream};
 use crate::exec::runtime::{Cores, Resources};
+use crate::exec::schedule::StepWork;
 use crate::exec::source::{RowSource, StepSource, file_reader, positions_cache};
 use crate::exec::step::run_steps;
 use crate::model::{Error, Metrics, Result, Side};
+use crate::request::Query;
 use crate::storage::{Cache, Files};
 
 /// An item of a feed in apply order.
@@ -32,13 +45,17 @@ pub(crate) enum Ordered {
     },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ChangesExec {
     pub spec: Arc<ExecSpec>,
     pub files: Files,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
     shared: Arc<Shared>,
+    /// `None` if it takes none.
+    dynamic: Option<DynamicFilters>,
+    /// The work that is left by the dynamic filters, as they were when its first partition started.
+    narrowed: Arc<OnceCell<Arc<ExecSpec>>>,
 }
 
 /// What the partitions that run in one process share.
@@ -59,7 +76,21 @@ impl ChangesExec {
             files,
             metrics,
             shared: Arc::default(),
+            dynamic: None,
+            narrowed: Arc::default(),
         })
+    }
+
+    pub(super) fn with_replan(self, replan: Replan) -> Self {
+        Self { dynamic: Some(DynamicFilters { filters: vec![], replan }), ..self }
+    }
+
+    /// It with only the dynamic filters that have one of these `ids`; `None` if it has no others.
+    pub fn with_only_filters(&self, ids: &HashSet<u64>) -> Option<Self> {
+        let mut dynamic = self.dynamic.clone()?;
+        let before = dynamic.filters.len();
+        dynamic.filters.retain(|filter| filter.expression_id().is_some_and(|id| ids.contains(&id)));
+        (dynamic.filters.len() < before).then(|| Self { dynamic: Some(dynamic), ..self.clone() })
     }
 
     fn resources(&self, partition: usize, context: Arc<TaskContext>) -> Resources {
@@ -72,18 +103,79 @@ impl ChangesExec {
     }
 
     fn run(&self, partition: usize, resources: Resources) -> Result<StepStream> {
-        let spec = &self.spec;
+        let works = self.spec.partitions.get(partition).map_or(&[][..], Vec::as_slice);
+        self.run_works(&self.spec, self.spec.query.clone(), works, resources)
+    }
+
+    fn run_works(
+        &self,
+        spec: &Arc<ExecSpec>,
+        query: Query,
+        works: &[Arc<StepWork>],
+        resources: Resources,
+    ) -> Result<StepStream> {
         let files = Files { metrics: Metrics::clone(&resources.metrics), ..self.files.clone() };
         let window_bytes = resources.share as u64 / 4;
         let reader = file_reader(files, spec.layouts.clone(), &resources.context, window_bytes);
         let positions = self.shared.positions.get_or_init(positions_cache).clone();
-        let source = Arc::new(RowSource::new(spec.query.clone(), reader, resources, positions)?);
-        let works = spec.partitions.get(partition).map_or(&[][..], Vec::as_slice);
+        let source = Arc::new(RowSource::new(query, reader, resources, positions)?);
         let steps = StepSource::all(&source, works, &spec.equality_runs);
         match spec.role {
             Role::Read => Ok(read_shares(spec.clone(), steps)),
             _ => run_steps(&source, steps),
         }
+    }
+
+    /// A join's filter is complete before the join asks for a row, so the window is planned again
+    /// with it. A top-k's tightens as rows come, so ever longer rounds of steps each look at it anew.
+    fn run_filtered(
+        self,
+        dynamic: DynamicFilters,
+        partition: usize,
+        resources: Resources,
+    ) -> StepStream {
+        Box::pin(try_stream! {
+            let spec = self.narrowed.get_or_try_init(|| self.narrow(&dynamic, &resources.context)).await?;
+            let mut works = spec.partitions.get(partition).map_or(&[][..], Vec::as_slice);
+            let mut steps = 1;
+            while !works.is_empty() {
+                // The steps of an equality run share one lookup.
+                let may_end_at = |end: &usize| works[*end].run.is_none() || works[*end].run != works[*end - 1].run;
+                let (round, rest) = works.split_at((steps..works.len()).find(may_end_at).unwrap_or(works.len()));
+                let mut query = spec.query.clone();
+                let conjuncts = &mut query.filters.conjuncts;
+                for new in dynamic.conjuncts(&self.schema()) {
+                    if conjuncts.iter().all(|planned| planned.expr != new.expr) {
+                        conjuncts.push(new);
+                    }
+                }
+                let mut items = self.run_works(spec, query, round, resources.clone())?;
+                while let Some(item) = items.try_next().await? {
+                    yield item;
+                }
+                (works, steps) = (rest, 2 * steps);
+            }
+        })
+    }
+
+    async fn narrow(
+        &self,
+        dynamic: &DynamicFilters,
+        context: &TaskContext,
+    ) -> Result<Arc<ExecSpec>> {
+        let (conjuncts, partitions) =
+            (dynamic.conjuncts(&self.schema()), self.spec.partitions.len());
+        if conjuncts.is_empty() || partitions == 0 {
+            return Ok(self.spec.clone());
+        }
+        let config = context.session_config().clone().with_target_partitions(partitions);
+        let context =
+            TaskContext::default().with_session_config(config).with_runtime(context.runtime_env());
+        let spec = (dynamic.replan)(conjuncts, Arc::new(context)).await?;
+        if spec.partitions.len() > partitions {
+            return Err(Error::bug("a dynamic filter added partitions"));
+        }
+        Ok(spec)
     }
 
     /// All partitions as one stream in apply order, with an end for each of the `steps` steps.
@@ -150,7 +242,46 @@ impl ExecutionPlan for ChangesExec {
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         // Ballista copies a plan this way, to give each task its own metrics.
         let copy = Self::new(self.spec.clone(), self.files.clone())?;
-        Ok(Arc::new(Self { shared: self.shared.clone(), ..copy }))
+        Ok(Arc::new(Self { shared: self.shared.clone(), dynamic: self.dynamic.clone(), ..copy }))
+    }
+
+    fn reset_state(self: Arc<Self>) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        // Dynamic filters are of one run.
+        Ok(Arc::new(Self::new(self.spec.clone(), self.files.clone())?))
+    }
+
+    fn partition_statistics(&self, partition: Option<usize>) -> DataFusionResult<Arc<Statistics>> {
+        let partitions = self.spec.partitions.iter().enumerate();
+        let chosen = partitions.filter(|(at, _)| partition.is_none_or(|wanted| wanted == *at));
+        let rows = total(chosen.flat_map(|(_, works)| works).map(|work| expected_rows(work)));
+        // DataFusion multiplies the counts of a join's sides.
+        let rows =
+            (rows.min(u32::MAX.into()) as usize).min(self.spec.query.limit.unwrap_or(usize::MAX));
+        Ok(Arc::new(
+            Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(rows)),
+        ))
+    }
+
+    fn handle_child_pushdown_result(
+        &self,
+        _: FilterPushdownPhase,
+        pushed: ChildPushdownResult,
+        _: &ConfigOptions,
+    ) -> DataFusionResult<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
+        let offered = pushed.parent_filters.iter().map(|offer| offer.filter.clone());
+        let offered =
+            offered.filter(|filter| filter.is::<DynamicFilterPhysicalExpr>()).collect_vec();
+        // It promises nothing, so whoever offers a filter goes on applying it.
+        let answer = FilterPushdownPropagation::all_unsupported(pushed);
+        Ok(match self.dynamic.clone() {
+            // A limit counts the rows before any such filter.
+            Some(mut dynamic) if !offered.is_empty() && self.spec.query.limit.is_none() => {
+                dynamic.filters.extend(offered);
+                let filtered = Self { dynamic: Some(dynamic), ..self.clone() };
+                answer.with_updated_node(Arc::new(filtered) as Arc<dyn ExecutionPlan>)
+            }
+            _ => answer,
+        })
     }
 
     fn execute(
@@ -158,13 +289,12 @@ impl ExecutionPlan for ChangesExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> DataFusionResult<SendableRecordBatchStream> {
-        Ok(output_stream(
-            &self.spec,
-            self.schema(),
-            self.run(partition, self.resources(partition, context))?,
-            &self.metrics,
-            partition,
-        ))
+        let resources = self.resources(partition, context);
+        let items = match self.dynamic.clone().filter(|dynamic| !dynamic.filters.is_empty()) {
+            Some(dynamic) => self.clone().run_filtered(dynamic, partition, resources),
+            None => self.run(partition, resources)?,
+        };
+        Ok(output_stream(&self.spec, self.schema(), items, &self.metrics, partition))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -175,6 +305,8 @@ impl ExecutionPlan for ChangesExec {
 impl DisplayAs for ChangesExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let pairs = self.spec.decisions.iter().map(|(key, value)| format!("{key}={value}"));
+        let filters = self.dynamic.as_ref().map_or(0, |dynamic| dynamic.filters.len());
+        let pairs = pairs.chain((filters > 0).then(|| format!("dynamic_filters={filters}")));
         match format {
             DisplayFormatType::TreeRender => write!(f, "{}", pairs.format("\n")),
             _ => write!(f, "{}: {}", self.name(), pairs.format(", ")),

@@ -1,16 +1,19 @@
 //! The feed as DataFusion's execution plans.
 
 mod changes;
+mod dynamic_filters;
+mod estimate;
 mod explain;
+mod ordering;
 mod output_stream;
 mod planned_feed;
 mod shuffle;
 mod spec;
 mod tagging;
 
-#[cfg(feature = "proto")]
-pub(crate) use changes::ChangesExec;
-pub(crate) use changes::Ordered;
+pub(crate) use changes::{ChangesExec, Ordered};
+pub(crate) use dynamic_filters::Replan;
+pub(crate) use ordering::{apply_order, as_phase_key};
 pub(crate) use planned_feed::PlannedFeed;
 #[cfg(feature = "proto")]
 pub(crate) use shuffle::DifferenceExec;

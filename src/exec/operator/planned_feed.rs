@@ -9,6 +9,7 @@ use futures::stream::BoxStream;
 use itertools::Itertools;
 
 use super::changes::{ChangesExec, Ordered};
+use super::dynamic_filters::Replan;
 use super::explain::decisions;
 use super::shuffle;
 use super::spec::{ExecSpec, Role};
@@ -82,6 +83,16 @@ impl PlannedFeed {
     ) -> Result<(DeltaPlan, BoxStream<'static, Result<Ordered>>)> {
         let rows = self.changes.in_apply_order(self.plan.steps.len(), context)?;
         Ok((self.plan, rows))
+    }
+
+    /// What its partitions have to do, unless it is distributed.
+    pub fn into_spec(self) -> Arc<ExecSpec> {
+        self.changes.spec
+    }
+
+    /// Lets its operator take dynamic filters.
+    pub fn with_replan(self, replan: Replan) -> Self {
+        Self { changes: self.changes.with_replan(replan), ..self }
     }
 
     pub fn into_operator(self) -> Result<Arc<dyn ExecutionPlan>> {

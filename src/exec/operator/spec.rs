@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr::{EquivalenceProperties, PhysicalSortExpr};
+use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::{Partitioning, PlanProperties};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::ordering::apply_order;
 use crate::exec::schedule::Partitions;
-use crate::model::{Label, Pairing, Result, arrow_schema};
+use crate::model::{Result, arrow_schema};
 use crate::plan::EqualityRun;
 use crate::request::{Commit, Query};
 use crate::table::Layouts;
@@ -60,19 +59,10 @@ impl ExecSpec {
         };
         // Format v1 gives every commit the sequence number 0.
         let versions_grow = self.commits.is_sorted_by(|a, b| a.sequence_number < b.sequence_number);
-        let step = output
-            .position(Label::Ordinal)
-            .or(output.position(Label::Version).filter(|_| versions_grow));
-        let change_type =
-            output.position(Label::ChangeType).filter(|_| output.pairing == Pairing::None);
-        let ordering = [step, change_type].into_iter().map_while(|column| {
-            let at = projection
-                .iter()
-                .position(|other| Some(*other) == column && self.role.is_last())?;
-            let options = SortOptions { descending: false, nulls_first: false };
-            Some(PhysicalSortExpr::new(Arc::new(Column::new(schema.field(at).name(), at)), options))
-        });
-        let ordering = ordering.collect_vec();
+        let ordering = match self.role.is_last() {
+            true => apply_order(output, projection, &schema, versions_grow)?,
+            false => vec![],
+        };
         Ok(Arc::new(PlanProperties::new(
             EquivalenceProperties::new_with_orderings(schema, [ordering]),
             Partitioning::UnknownPartitioning(partitions),

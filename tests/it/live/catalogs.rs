@@ -21,7 +21,7 @@ fn in_sqlite(home: &Home, statements: &str) {
 }
 
 /// Makes `catalog.db`, with `table` as `prod.shop.orders` and `prod.shop.eu.orders`.
-fn sqlite_catalog(home: &Home, table: &TestTable) {
+pub fn sqlite_catalog(home: &Home, table: &TestTable) {
     let file = table.metadata_path();
     let statements = format!(
         "CREATE TABLE iceberg_tables (catalog_name VARCHAR(255), table_namespace VARCHAR(255),

@@ -17,5 +17,6 @@ mod replica;
 mod schema_changes;
 mod secrets;
 mod servers;
+mod shell;
 mod sinks;
 mod stream;

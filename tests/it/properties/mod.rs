@@ -7,6 +7,7 @@ mod history;
 mod model;
 mod predicate;
 mod query;
+mod versions;
 
 use std::sync::{Arc, Mutex};
 

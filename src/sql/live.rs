@@ -1,0 +1,216 @@
+//! `LiveChangesExec`, the leaf of a query that follows a table.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use async_stream::try_stream;
+use datafusion::error::Result as DataFusionResult;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
+use datafusion::physical_expr::EquivalenceProperties;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::metrics::{
+    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet,
+};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+};
+use datafusion::prelude::SessionContext;
+use futures::{Stream, TryStreamExt};
+use itertools::Itertools;
+
+use crate::exec::apply_order;
+use crate::feed::{ChangeFeed, FeedEvent};
+use crate::model::{ChangeType, Error, Label, Output, Result, printable, relabelled};
+use crate::request::{BoundFeed, Predicate, Query, Rule, deleted_fields};
+
+/// As many as the command makes when it follows a table.
+const RETRIES: usize = 20;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub(super) struct LiveChangesExec {
+    feed: Arc<BoundFeed>,
+    query: Query,
+    poll_interval: Duration,
+    state: SessionState,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl LiveChangesExec {
+    pub fn new(
+        feed: Arc<BoundFeed>,
+        query: Query,
+        poll_interval: Duration,
+        state: SessionState,
+    ) -> Result<Self> {
+        let schema = Arc::new(feed.schema.project(&query.projection)?);
+        // A rollback takes the sequence number back.
+        let ordering = apply_order(&query.output, &query.projection, &schema, false)?;
+        let properties = Arc::new(PlanProperties::new(
+            EquivalenceProperties::new_with_orderings(schema, [ordering]),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Incremental,
+            Boundedness::Unbounded { requires_infinite_memory: false },
+        ));
+        Ok(Self { feed, query, poll_interval, state, properties, metrics: Default::default() })
+    }
+
+    fn rows(self) -> impl Stream<Item = Result<RecordBatch>> {
+        let output_rows = MetricBuilder::new(&self.metrics).output_rows(0);
+        let unjudged = MetricBuilder::new(&self.metrics).counter("deletes_unjudged", 0);
+        let Self { feed, query, poll_interval, state, .. } = self;
+        // The query's columns are fixed, so an edit of one that is added later must be no change.
+        let columns = feed.output.columns.iter().map(|column| column.name.clone());
+        let mut events =
+            ChangeFeed::new(feed.source.clone(), feed.options.clone().with_columns(columns))
+                .with_from(feed.bounds.from.clone())
+                .with_to(feed.bounds.to.clone())
+                .with_follow(poll_interval)
+                .with_retries(RETRIES, FIRST_RETRY_DELAY)
+                .stream(&SessionContext::new_with_state(state));
+        try_stream! {
+            let (conjuncts, schema) = (Conjuncts::new(&query, unjudged)?, feed.output.schema_with_field_ids());
+            while let Some(event) = events.try_next().await? {
+                match event {
+                    FeedEvent::Start { cursor, .. } => feed.check_uuid(cursor.table_uuid.as_deref())?,
+                    FeedEvent::Begin(step) if step.schema != schema => {
+                        let problem = format!(
+                            "the schema changed under a query that follows the table; run it again from {}",
+                            step.base_snapshot_id.map_or("NULL".to_owned(), |id| format!("snapshot {id}"))
+                        );
+                        let error = Error::schema_changed(problem, step.cursor.schema_id, &step.schema_changes);
+                        Err(error.in_table(feed.source.name()))?;
+                    }
+                    FeedEvent::Rows(rows) => {
+                        let rows = conjuncts.filter(relabelled(&rows, &feed.schema)?)?;
+                        if rows.num_rows() > 0 {
+                            output_rows.add(rows.num_rows());
+                            yield rows.project(&query.projection)?;
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+/// A query's `WHERE`, for rows that have all of the feed's columns.
+struct Conjuncts {
+    output: Output,
+    /// Each with the names of the columns that it reads from a deleted row.
+    predicates: Vec<(Predicate, Rule, Vec<String>)>,
+    unjudged: Count,
+}
+
+impl Conjuncts {
+    fn new(query: &Query, unjudged: Count) -> Result<Self> {
+        let (output, schema) = (query.output.clone(), query.output.schema());
+        let mut predicates = Vec::new();
+        for conjunct in &query.filters.conjuncts {
+            let reads = deleted_fields(&conjunct.expr, &output);
+            let names = reads.into_iter().map(|id| output.name_of(id)).collect();
+            let predicate = Predicate::compile(&conjunct.expr, &schema, &query.props)?;
+            predicates.push((predicate, conjunct.rule, names));
+        }
+        Ok(Self { output, predicates, unjudged })
+    }
+
+    fn filter(&self, mut rows: RecordBatch) -> Result<RecordBatch> {
+        let mut unjudged = vec![false; rows.num_rows()];
+        for (predicate, rule, reads) in &self.predicates {
+            let label = |label| self.output.position(label).map(|at| rows.column(at));
+            let changes =
+                label(Label::ChangeType).ok_or_else(|| Error::bug("rows lack a label"))?;
+            let keys = label(Label::DeleteKey).map(|keys| keys.as_list::<i32>());
+            let reads_a_blank = |row| {
+                keys.filter(|keys| keys.is_valid(row)).is_some_and(|keys| {
+                    let key = keys.value(row);
+                    reads
+                        .iter()
+                        .any(|name| !key.as_string::<i32>().iter().contains(&Some(name.as_str())))
+                })
+            };
+            let is_removal = |row| match changes.as_string::<i32>().value(row) {
+                "update" => Ok(false),
+                change => change.parse().map(ChangeType::is_removal),
+            };
+            let (mut kept, mut still_unjudged) = (Vec::new(), Vec::new());
+            for (row, verdict) in predicate.verdicts(&rows)?.iter().enumerate() {
+                let is_unjudged = *rule == Rule::KeepDeletes
+                    && (verdict.is_none() || reads_a_blank(row))
+                    && is_removal(row)?;
+                let is_kept = is_unjudged || verdict == Some(true);
+                kept.push(is_kept);
+                still_unjudged.extend(is_kept.then_some(is_unjudged || unjudged[row]));
+            }
+            (rows, unjudged) =
+                (filter_record_batch(&rows, &BooleanArray::from(kept))?, still_unjudged);
+        }
+        self.unjudged.add(unjudged.into_iter().filter(|is_unjudged| *is_unjudged).count());
+        Ok(rows)
+    }
+}
+
+impl ExecutionPlan for LiveChangesExec {
+    fn name(&self) -> &str {
+        "LiveChangesExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![]
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        _: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(
+        &self,
+        _: usize,
+        _: Arc<TaskContext>,
+    ) -> DataFusionResult<SendableRecordBatchStream> {
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), self.clone().rows().err_into())))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+}
+
+impl DisplayAs for LiveChangesExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let conjuncts = self.query.filters.conjuncts.iter().map(|conjunct| &conjunct.expr);
+        let decisions = [
+            format!("table={}", self.feed.source.name()),
+            format!("from={}", self.feed.bounds.from),
+            format!("poll_interval={:?}", self.poll_interval),
+            format!("where=[{}]", conjuncts.format(", ")),
+            format!("projection=[{}]", self.schema().fields().iter().map(|f| f.name()).join(", ")),
+        ];
+        let decisions = decisions.iter().map(|decision| printable(decision));
+        match format {
+            DisplayFormatType::TreeRender => write!(f, "{}", decisions.format("\n")),
+            _ => write!(f, "{}: {}", self.name(), decisions.format(", ")),
+        }
+    }
+}
+
+/// A session's own `Debug` may hold credentials.
+impl fmt::Debug for LiveChangesExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
