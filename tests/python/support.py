@@ -5,7 +5,7 @@ import sys
 import textwrap
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,11 @@ def s3_server(folder: Path, status_for: Callable[[str], int] = lambda _: 200) ->
                 self.wfile.write(body)
 
         do_HEAD = do_GET
+
+        def handle(self) -> None:
+            # A reader that was interrupted has gone.
+            with suppress(ConnectionError):
+                super().handle()
 
         def log_message(self, format: str, *_: Any) -> None:
             pass
