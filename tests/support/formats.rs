@@ -19,8 +19,8 @@ use super::table::TestTable;
 
 pub type Change<'a> = &'a dyn Fn(&mut Commit);
 
-/// Makes the last commits of a v2 table, each with files in its own format. Their columns may be
-/// ints, longs, doubles and strings. The recorded sizes are wrong, and ORC files have no field ids.
+/// Makes the last commits of a table, each with files in its own format, and no deletion vectors.
+/// Columns may be ints, longs, doubles and strings. Recorded sizes are wrong, and ORC has no field ids.
 pub fn commit_in_formats(table: &mut TestTable, commits: &[(DataFileFormat, Change)]) {
     let mut formats = HashMap::new();
     for (format, change) in commits {

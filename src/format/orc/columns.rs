@@ -103,10 +103,9 @@ impl Projection {
         self.columns.binary_search(&column).is_ok()
     }
 
-    /// The chosen columns of these kinds.
-    pub fn of_kinds(&self, kinds: &[Kind]) -> Vec<u32> {
-        let is_of_kind = |column: &u32| kinds.contains(&self.types[*column as usize].kind());
-        self.columns.iter().copied().filter(is_of_kind).collect()
+    /// Whether some column depends on the writer's time zone.
+    pub fn has_local_timestamps(&self) -> bool {
+        self.columns.iter().any(|column| self.types[*column as usize].kind() == Kind::Timestamp)
     }
 
     fn choose_children(

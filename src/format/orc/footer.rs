@@ -27,6 +27,7 @@ pub(super) struct Contents {
     pub stripes: Vec<Stripe>,
     /// Early writers ordered strings wrongly.
     pub has_ordered_strings: bool,
+    pub is_from_java: bool,
     total_rows: Option<u64>,
 }
 
@@ -169,8 +170,18 @@ impl Contents {
             stripes.push(stripe);
         }
         let has_ordered_strings = postscript.writer_version() > 0;
-        let total_rows = footer.number_of_rows;
-        Ok((Self { codec, types: footer.types, stripes, has_ordered_strings, total_rows }, memory))
+        let (is_from_java, total_rows) = (footer.writer() == 0, footer.number_of_rows);
+        Ok((
+            Self {
+                codec,
+                types: footer.types,
+                stripes,
+                has_ordered_strings,
+                is_from_java,
+                total_rows,
+            },
+            memory,
+        ))
     }
 }
 

@@ -2,8 +2,9 @@
 //!
 //! `footer` reads a file's tail, and `columns` its schema. `open` chooses stripes by their
 //! `statistics`, and each `stripe` is fetched whole, for the chosen columns, and decoded in batches.
-//! `orc-rust` does the decoding, and sees only what `library` shows it.
+//! `orc-rust` does the decoding, and sees only what `library` shows it, after some `checks`.
 
+mod checks;
 mod columns;
 mod footer;
 mod library;

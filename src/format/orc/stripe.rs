@@ -2,25 +2,19 @@
 
 use std::ops::Range;
 
-use arrow::array::AsArray;
 use arrow::array::timezone::Tz;
-use arrow::datatypes::{DataType, Int64Type};
 use bytes::Bytes;
 use datafusion::execution::memory_pool::MemoryReservation;
-use orc_rust::error::OrcError;
-use orc_rust::proto::column_encoding::Kind as Encoding;
+use orc_rust::proto::StripeFooter;
 use orc_rust::proto::stream::Kind as StreamKind;
 use orc_rust::proto::r#type::Kind;
-use orc_rust::proto::{ColumnEncoding, Stream, StripeFooter, Type};
 
+use super::checks::{Integers, MAX_ITEMS};
 use super::columns::Projection;
 use super::footer::{OrcFile, Stripe};
-use super::library::{Codec, Decoder, struct_of};
+use super::library::Decoder;
 use crate::format::scan::hold;
 use crate::model::Result;
-
-/// The library allocates for as many items as a stripe claims, before it reads them.
-const MAX_ITEMS: u64 = 1 << 28;
 
 const VALUE_STREAMS: [StreamKind; 5] = [
     StreamKind::Present,
@@ -76,29 +70,43 @@ impl FetchedStripe {
     pub fn decoders(&mut self, file: &OrcFile, projection: &Projection) -> Result<Vec<Decoder>> {
         let (scan, codec) = (&file.scan, file.contents.codec);
         let zone = self.footer.writer_timezone.take();
-        if let Some(zone) = zone.filter(|_| !projection.of_kinds(&[Kind::Timestamp]).is_empty()) {
+        if let Some(zone) = zone.filter(|_| projection.has_local_timestamps()) {
             let unknown = || scan.file.unsupported(&format!("written in the time zone `{zone}`"));
             self.footer.writer_timezone = Some(iana_name(&zone).ok_or_else(unknown)?);
         }
-        let containers = projection.of_kinds(&[Kind::List, Kind::Map]);
-        for (at, encoding) in self.footer.columns.iter().enumerate() {
-            let column = at as u32;
-            let mut streams = self.footer.streams.iter().zip(&self.streams);
-            let is_lengths =
-                |stream: &Stream| stream.column() == column && stream.kind() == StreamKind::Length;
-            let items = if containers.contains(&column)
-                && let Some((_, lengths)) = streams.find(|(stream, _)| is_lengths(stream))
-            {
-                scan.guarded(|| rough_sum(codec, encoding, lengths))?
-            } else {
-                encoding.dictionary_size().into()
-            };
-            if items > MAX_ITEMS && projection.has(column) {
-                return Err(scan.corrupt("a stripe's lists or dictionary claim too many items"));
-            }
-        }
+        projection.columns.iter().try_for_each(|column| self.check(file, *column))?;
         let (types, streams) = (projection.types.clone(), std::mem::take(&mut self.streams));
         scan.guarded(|| codec.decoders(types, &projection.data_types, &self.footer, streams))
+    }
+
+    fn check(&self, file: &OrcFile, column: u32) -> Result<()> {
+        let (scan, contents) = (&file.scan, &file.contents);
+        let encoding = self.footer.columns.get(column as usize);
+        let encoding = encoding.ok_or_else(|| scan.corrupt("a stripe lacks a column"))?;
+        let integers = Integers { codec: contents.codec, encoding };
+        // Of two streams of a kind, the library takes the last.
+        let stream = |kind: StreamKind| {
+            let mut all = self.footer.streams.iter().zip(&self.streams);
+            let found = all.rfind(|(stream, _)| stream.column() == column && stream.kind() == kind);
+            found.map_or(&[][..], |(_, bytes)| bytes)
+        };
+        let items = match contents.types[column as usize].kind() {
+            Kind::List | Kind::Map => {
+                scan.guarded(|| integers.rough_sum(stream(StreamKind::Length)))?
+            }
+            Kind::Timestamp | Kind::TimestampInstant if !contents.is_from_java => {
+                let (seconds, nanos) = (stream(StreamKind::Data), stream(StreamKind::Secondary));
+                if !scan.guarded(|| integers.are_fractions(seconds, nanos))? {
+                    return Err(scan.corrupt("a timestamp has negative nanoseconds"));
+                }
+                0
+            }
+            _ => encoding.dictionary_size().into(),
+        };
+        if items > MAX_ITEMS {
+            return Err(scan.corrupt("a stripe's lists or dictionary claim too many items"));
+        }
+        Ok(())
     }
 }
 
@@ -114,41 +122,8 @@ fn iana_name(zone: &str) -> Option<String> {
     (name.starts_with(char::is_alphabetic) && name.parse::<Tz>().is_ok()).then_some(name)
 }
 
-/// The sum of a stream of `lengths`, or not much under half of it. It stops soon after the limit.
-///
-/// The library gives lengths out only by decoding that many items, so they are read as a column of
-/// signed numbers, which halves some. Zeros at the end fill the last batch.
-fn rough_sum(codec: Codec, encoding: &ColumnEncoding, lengths: &[u8]) -> Result<u64, OrcError> {
-    const BATCH: usize = 128;
-    let zeros: &[u8] = match encoding.kind() {
-        Encoding::Direct | Encoding::Dictionary => &[BATCH as u8 - 3, 0, 0],
-        Encoding::DirectV2 | Encoding::DictionaryV2 => &[0xC0, BATCH as u8 - 1, 0, 0],
-    };
-    let bytes = Bytes::from([lengths, &codec.stored(zeros)].concat());
-    let stream = Stream {
-        kind: Some(StreamKind::Data.into()),
-        column: Some(1),
-        length: Some(bytes.len() as u64),
-    };
-    let columns = vec![ColumnEncoding::default(), encoding.clone()];
-    let footer = StripeFooter { streams: vec![stream], columns, ..Default::default() };
-    let types = vec![struct_of(&[1]), Type { kind: Some(Kind::Long.into()), ..Default::default() }];
-    let mut sum = 0u64;
-    for mut decoder in codec.decoders(types, &[DataType::Int64], &footer, vec![bytes])? {
-        while sum <= MAX_ITEMS
-            && let Ok(batch) = decoder.next_batch(BATCH, None)
-        {
-            let values = batch.as_primitive::<Int64Type>().values().iter();
-            sum = values.fold(sum, |sum, value| sum.saturating_add(value.unsigned_abs()));
-        }
-    }
-    Ok(sum)
-}
-
 #[cfg(test)]
 mod tests {
-    use orc_rust::proto::CompressionKind;
-
     use super::*;
 
     #[test]
@@ -156,20 +131,5 @@ mod tests {
         assert_eq!(iana_name("GMT+08:00").as_deref(), Some("Etc/GMT-8"));
         assert_eq!(iana_name("Asia/Kolkata").as_deref(), Some("Asia/Kolkata"));
         assert_eq!(iana_name("PST").or(iana_name("+08:00")), None);
-    }
-
-    #[test]
-    fn a_huge_last_length_is_seen() {
-        let codec = Codec { kind: CompressionKind::Zlib, block_bytes: None };
-        let sum = |kind: Encoding, lengths: &[u8]| {
-            let encoding = ColumnEncoding { kind: Some(kind.into()), ..Default::default() };
-            rough_sum(codec, &encoding, &codec.stored(lengths)).unwrap()
-        };
-        // Three times 4, then three times 2^40.
-        assert_eq!(sum(Encoding::DirectV2, &[0, 4]), 6);
-        assert!(sum(Encoding::DirectV2, &[0, 4, 0x28, 1, 0, 0, 0, 0, 0]) > MAX_ITEMS);
-        assert!(
-            sum(Encoding::Direct, &[0, 0, 4, 0, 0, 0x80, 0x80, 0x80, 0x80, 0x80, 0x20]) > MAX_ITEMS
-        );
     }
 }

@@ -60,6 +60,27 @@ async fn a_history_is_the_same_in_any_mix_of_formats() {
     }
 }
 
+#[tokio::test]
+async fn inherited_and_stored_row_ids_pair_updates() {
+    for format in FORMATS {
+        let mut table = TestTable::new(3, orders());
+        let all = table.generate(0..2000, &["i", "'a longer name, number ' || i"]);
+        let renumber = [("id", "-id")];
+        let update: Change =
+            &|commit| commit.update(Mode::CopyOnWrite, "id IN (3, 1999)", &renumber);
+        commit_in_formats(
+            &mut table,
+            &[(*format, &|commit| commit.add(&all)), (AvroFiles, update)],
+        );
+        let query = "SELECT before.id, after.id FROM change_events('shop_orders', 'main~1')";
+        assert_eq!(
+            rows(&session_of(&table).await, query).await,
+            ["1999 -1999", "3 -3"],
+            "{format}"
+        );
+    }
+}
+
 /// A table of one file, with `rows` rows whose `name` has this SQL value.
 fn one_file(format: DataFileFormat, rows: i64, name: &str) -> TestTable {
     let mut table = TestTable::new(2, orders());
