@@ -116,6 +116,7 @@ def test_bounds_of_every_kind(orders: Table, monkeypatch: pytest.MonkeyPatch) ->
     starts += [then, then.isoformat(), then.astimezone(timezone(timedelta(hours=-7))), pd.Timestamp(then)]
     for start in starts:
         assert ic.changes(orders, start).start_snapshot_id == first.snapshot_id
+    assert ic.changes(orders, "2 hours ago").start_snapshot_id is None
     assert ic.changes(orders, timedelta(0)).start_snapshot_id == head(orders)
     assert ic.changes(orders, timedelta(days=1)).start_snapshot_id is None
     assert labels(ic.changes(orders, end=date(2020, 1, 1))) == labels(ic.changes(orders, end="2020-01-01")) == []

@@ -78,6 +78,14 @@ def test_sql_says_when_it_kept_a_delete_unjudged(orders: Table, caplog: pytest.L
     assert "kept 1 delete for which the filter is unknown" in caplog.text
 
 
+def test_a_live_query_yields_each_commit(orders: Table, catalog: Catalog) -> None:
+    query = "SELECT id FROM changes('shop.orders', 'main~1', follow => true, poll_interval => '10 ms')"
+    batches = ic.sql(query, catalog="prod", storage_options={"uri": catalog.properties["uri"]}).to_batches()
+    assert next(batches).to_pylist() == [{"id": 3}]
+    orders.append(order_rows((4, "DK", 40)))
+    assert next(batches).to_pylist() == [{"id": 4}]
+
+
 def test_sql_sorts_its_errors() -> None:
     for query in ["SELEC 1", "SELECT nothing", "SELECT * FROM missing"]:
         with pytest.raises(ic.InvalidRequest):
