@@ -12,7 +12,7 @@ use futures::{FutureExt, TryStreamExt};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::rows::{FileRows, RowSource};
+use super::rows::{BoundedRows, FileRows, RowSource};
 use super::twins::settle_twins;
 use super::unmatched::{Candidates, InputId, Unmatched};
 use crate::exec::compare::Aligner;
@@ -23,12 +23,6 @@ use crate::model::{ColumnBounds, Result, Side, Sides, Value};
 
 /// A lone file is cut into ranges for several cores, of at least this many rows.
 const LEAST_RANGE_ROWS: u64 = 1 << 18;
-
-/// Rows of a file, with its bounds of its group's guide column.
-pub(super) struct BoundedRows {
-    pub rows: FileRows,
-    pub bounds: ColumnBounds,
-}
 
 /// Those rows of `files` and `carried` that may be changes: all but some that are equal on both sides.
 pub(super) async fn read_side_by_side(

@@ -17,7 +17,7 @@ use super::read_spec::{Purpose, ReadSpec};
 use crate::exec::compare::{Key, RowLayout};
 use crate::exec::runtime::Resources;
 use crate::format::{Batches, FileReader, RowSet};
-use crate::model::{Result, Side, Sides};
+use crate::model::{ColumnBounds, Result, Side, Sides};
 use crate::request::Query;
 use crate::storage::{Cache, Files};
 use crate::table::{ContentFile, Layouts};
@@ -53,6 +53,12 @@ impl FileRows {
         }
         Self { file: self.file.clone(), rows }
     }
+}
+
+/// Rows of a file, with its bounds of its group's guide column.
+pub(super) struct BoundedRows {
+    pub rows: FileRows,
+    pub bounds: ColumnBounds,
 }
 
 pub(crate) struct RowSource {

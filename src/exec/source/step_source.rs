@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::equality::Lookup;
-use super::rewrite::{BoundedRows, read_side_by_side};
-use super::rows::{FileRows, RowSource};
+use super::rewrite::read_side_by_side;
+use super::rows::{BoundedRows, FileRows, RowSource};
 use super::unmatched::Candidates;
 use crate::exec::runtime::SpillBuffer;
 use crate::exec::schedule::{FileGroup, FilePart, StepWork};

@@ -12,8 +12,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
-use super::rewrite::BoundedRows;
-use super::rows::{FileRows, RowSource};
+use super::rows::{BoundedRows, FileRows, RowSource};
 use super::unmatched::Unmatched;
 use crate::exec::compare::equal_rows;
 use crate::format::{Batches, RowSet, SharedValues};
