@@ -57,7 +57,12 @@ pub(super) async fn read(
     };
     let location = location.to_owned();
     let (metadata, size) = match TableMetadata::parse(&location, &bytes) {
-        Err(error @ Error::Damaged(_)) => return Ok(Contents::Unparsed { location, stamp, error }),
+        // A writer that has closed the JSON is done.
+        Err(error @ Error::Damaged(_))
+            if serde_json::from_slice::<serde::de::IgnoredAny>(&bytes).is_err() =>
+        {
+            return Ok(Contents::Unparsed { location, stamp, error });
+        }
         outcome => outcome?,
     };
     let file = Arc::new(MetadataFile { location, stamp, metadata: Arc::new(metadata) });
