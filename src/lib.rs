@@ -47,19 +47,33 @@ mod sql;
 mod storage;
 mod table;
 
-pub use catalog::*;
+pub use catalog::{CatalogRef, ExternalTable, TableLocation, TableSource};
+#[cfg(feature = "lake-catalog")]
+pub use catalog::{LakeCatalog, TableResolver};
 #[cfg(feature = "command")]
-pub use cli::*;
-pub use feed::*;
-pub use model::*;
-pub use output::*;
-pub use plan::*;
+pub use cli::{default_memory_limit, parse_size, run_command};
+pub use feed::{
+    AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, StoredCursor,
+};
+pub use model::{
+    Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Result,
+    SchemaChange, SchemaChangeKind, Shape, Steps, escape_controls, variant_to_json,
+};
+pub use output::{BatchWriter, OutputFormat, OutputStyle, schema_with_field_ids};
+pub use plan::{DeltaPlan, Fallback, FileChange, Step, Strategy};
 #[cfg(feature = "proto")]
-pub use proto::*;
-pub use sink::*;
-pub use sql::*;
-pub use storage::*;
-pub use table::*;
+pub use proto::{ChangesLogicalCodec, ChangesPhysicalCodec};
+pub use sink::{
+    CommandSink, CommitReport, Delivery, Ending, Sink, SinkCursor, StdoutSink, unbuffered_stdout,
+};
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use sink::{Database, ReplicaStatus, SyncReport, TableSync, Verification};
+pub use sql::{
+    ChangesTableProvider, Distributed, SnapshotRange, is_live, list_snapshots, list_steps,
+    register, register_catalog, register_table, sql,
+};
+pub use storage::{CacheBudgets, Caches, LakeStores};
+pub use table::{Content, ContentFile, LoadedTable, Snapshot, SnapshotRef};
 
 /// Compiles the manual's examples.
 #[cfg(all(doctest, feature = "ballista"))]

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{Int32Array, RecordBatch};
-use arrow::datatypes::SchemaRef;
 use async_stream::try_stream;
 use backon::ExponentialBackoff;
 use datafusion::execution::{SessionState, TaskContext};
@@ -19,19 +18,16 @@ use itertools::Itertools;
 use super::change_feed::ChangeFeed;
 use super::cursor::{Cursor, fingerprint};
 use super::event::{FeedEvent, FeedStep};
-use super::parts::Part;
-use super::replica_reading::ReplicaReading;
+use super::head::Head;
+use super::open_window::{OpenWindow, WindowOpener};
 use super::resume::{
     another_table, check_not_ahead, check_version, is_of_table, options_in_schema, other_options,
 };
 use super::schema_changes::{changes_since, check_accepted};
 use crate::exec::{FollowerCache, Ordered};
-use crate::model::{
-    Bound, ChangesOptions, Error, Label, Pairing, Result, SchemaChange, one_of, printable,
-    relabelled,
-};
+use crate::model::{Bound, ChangesOptions, Error, Label, Result, printable, relabelled};
 use crate::plan::Step;
-use crate::request::{BoundFeed, Bounds, Window};
+use crate::request::{Bounds, Window};
 use crate::storage::Caches;
 use crate::table::LoadedTable;
 
@@ -69,25 +65,6 @@ struct FeedReader {
     replaced_cursor: Option<Cursor>,
     /// The delays left before giving up. Any progress restores them.
     delays: ExponentialBackoff,
-}
-
-/// A planned window whose rows are being read.
-struct OpenWindow {
-    part: Part,
-    bound: Arc<BoundFeed>,
-    /// With field ids.
-    schema: SchemaRef,
-    /// Those of its first step.
-    schema_changes: Vec<SchemaChange>,
-    key_field_ids: Vec<i32>,
-}
-
-/// Where the branch `to` stands.
-#[derive(Clone, Copy, PartialEq)]
-enum Head {
-    NoBranch,
-    /// `main` has no snapshot in an empty table.
-    At(Option<i64>),
 }
 
 impl FeedReader {
@@ -298,7 +275,7 @@ impl FeedReader {
     async fn next_window(&mut self, table: &LoadedTable) -> Result<Option<OpenWindow>> {
         self.check_cursor(table)?;
         let at = self.feed.cursor.as_ref().map(|cursor| cursor.snapshot_id);
-        let head = self.branch_head(table)?;
+        let head = Head::of(&self.feed, table)?;
         let is_at_head =
             at.map(Head::At) == Some(head) && !self.lacks_schema(table.current_schema_id());
         if self.started && self.feed.unfinished.is_none() && is_at_head {
@@ -322,9 +299,13 @@ impl FeedReader {
         let mut options = self.options_in(table, schema_id)?;
         options.net |= self.is_reloading;
         if self.feed.is_for_replica {
-            return self.open_for_replica(table, bounds, &options, schema_id).await.map(Some);
+            return self
+                .opener(table)
+                .open_for_replica(bounds, &options, schema_id)
+                .await
+                .map(Some);
         }
-        let window = self.open(table, bounds.clone(), options.clone(), None).await?;
+        let window = self.opener(table).open(bounds.clone(), options.clone(), None).await?;
 
         let Some(next) = self.feed.unfinished.clone() else { return Ok(Some(window)) };
         // With no cursor, that step began at the empty table, and a `from` or a reload overrules it.
@@ -352,7 +333,7 @@ impl FeedReader {
         drop(window);
         self.on_detour = true;
         let detour = Bounds { to: next_head.into(), may_rewind: true, ..bounds };
-        self.open(table, detour, options.with_net(true), Some(schema_id)).await.map(Some)
+        self.opener(table).open(detour, options.with_net(true), Some(schema_id)).await.map(Some)
     }
 
     fn check_cursor(&mut self, table: &LoadedTable) -> Result<()> {
@@ -390,79 +371,8 @@ impl FeedReader {
         Ok(as_cursor.or(as_unfinished).unwrap_or_else(|| given.clone()))
     }
 
-    fn branch_head(&self, table: &LoadedTable) -> Result<Head> {
-        let name = match &self.feed.to {
-            Bound::Open => "main",
-            Bound::Named(name) => name,
-            _ => "",
-        };
-        if name == "main" {
-            return Ok(Head::At(table.current_snapshot().map(|snapshot| snapshot.snapshot_id)));
-        }
-        let branches = || table.refs().filter(|(_, reference)| reference.is_branch());
-        match branches().find(|(branch, _)| *branch == name) {
-            Some((_, branch)) => Ok(Head::At(Some(branch.snapshot_id))),
-            None if self.feed.poll_interval.is_none() => Ok(Head::NoBranch),
-            None => Err(Error::invalid(format!(
-                "only a branch can be followed, and {} is not one; {}",
-                self.feed.to,
-                one_of(name, branches().map(|(branch, _)| branch))
-            ))),
-        }
-    }
-
-    async fn open_for_replica(
-        &self,
-        table: &LoadedTable,
-        bounds: Bounds,
-        options: &ChangesOptions,
-        schema_id: i32,
-    ) -> Result<OpenWindow> {
-        let reading = ReplicaReading::choose(table, &bounds, options, schema_id).await?;
-        if let Some(by_keys) = reading.by_keys.clone() {
-            let window = self.open(table, bounds.clone(), by_keys, Some(schema_id)).await?;
-            if reading.deletes_only_by_key(&window.part.plan) {
-                return Ok(OpenWindow { key_field_ids: reading.key, ..window });
-            }
-        }
-        let window = self.open(table, bounds, reading.whole_rows, Some(schema_id)).await?;
-        Ok(OpenWindow { key_field_ids: reading.key, ..window })
-    }
-
-    /// The rows have the schema `schema_id`, or else the window's.
-    async fn open(
-        &self,
-        table: &LoadedTable,
-        bounds: Bounds,
-        options: ChangesOptions,
-        schema_id: Option<i32>,
-    ) -> Result<OpenWindow> {
-        let source = table.clone().into();
-        let bound = BoundFeed::bind(&self.state, source, table, bounds, options, schema_id).await?;
-        let bound = Arc::new(bound);
-        let window = bound.window(table).await?;
-        let mut schema_changes = Vec::new();
-        if let Some(cursor) = &self.feed.cursor {
-            let accepted = self.feed.accepted_schema;
-            schema_changes = changes_since(cursor, table, &bound, accepted)?;
-            // Only a step moves the cursor into a schema, so only a step needs to be accepted.
-            if !window.heads.is_empty() {
-                check_accepted(&schema_changes, cursor, table, &bound, accepted)?;
-            }
-        }
-        let query = bound.query(&self.state, None, &[], None)?;
-        // A replica commits only at the window's end, and checks the whole plan first.
-        let part = if self.feed.is_for_replica {
-            Part::plan(&window, query, &self.task).await?
-        } else {
-            Part::first(&bound, &window, query, &self.task).await?
-        };
-        let key_field_ids = match &bound.output.pairing {
-            Pairing::Key(ids) => ids.clone(),
-            Pairing::None | Pairing::RowId => Vec::new(),
-        };
-        let schema = bound.output.schema_with_field_ids();
-        Ok(OpenWindow { part, bound, schema, schema_changes, key_field_ids })
+    fn opener<'a>(&'a self, table: &'a LoadedTable) -> WindowOpener<'a> {
+        WindowOpener { feed: &self.feed, state: &self.state, task: &self.task, table }
     }
 
     fn cursor_at(&self, table: &LoadedTable, snapshot_id: Option<i64>, schema_id: i32) -> Cursor {

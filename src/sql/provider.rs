@@ -82,6 +82,7 @@ pub struct Distributed;
 
 /// The snapshots that a feed's bounds stand for. `None` is the empty table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SnapshotRange {
     /// The snapshot that the feed starts after.
     pub from: Option<i64>,

@@ -18,7 +18,7 @@ use parquet::schema::types::ColumnDescPtr;
 use roaring::RoaringBitmap;
 
 use super::fetch::{Extent, Fetcher, Piece};
-use super::footer::ParquetFile;
+use super::footer::{ChunkParts, ParquetFile};
 use super::page_contents::{RowSizer, count_rows};
 use super::page_queue::{PageQueue, Queued};
 use super::thrift::{Malformed, PageHeader, PageKind};
@@ -43,11 +43,8 @@ impl ChunkPlace {
     /// The bytes that reading the rows `wanted` takes.
     pub fn extents(&self, file: &ParquetFile, wanted: &RoaringBitmap) -> Result<Vec<Extent>> {
         let extent = |bytes| Extent { group: self.group, bytes };
-        let (start, length) = file.metadata.row_group(self.group).column(self.leaf).byte_range();
-        let Some(pages) = file.pages(self.group, self.leaf, &self.rows)? else {
-            return Ok(vec![extent(start..start + length)]);
-        };
-        let dictionary = start..pages.first().map_or(start, |page| page.bytes.start.max(start));
+        let ChunkParts { dictionary, pages } =
+            file.chunk_parts(self.group, self.leaf, &self.rows)?;
         let mut extents = vec![extent(dictionary)];
         for page in pages.into_iter().filter(|page| holds_any(wanted, &page.rows)) {
             match extents.last_mut() {

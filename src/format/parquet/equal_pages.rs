@@ -9,7 +9,7 @@ use itertools::Itertools;
 use parquet::arrow::parquet_to_arrow_schema;
 use roaring::RoaringBitmap;
 
-use super::footer::{Page, ParquetFile};
+use super::footer::{ChunkParts, ParquetFile};
 use crate::format::convert::Source;
 use crate::format::matching::Matcher;
 use crate::format::scan::Scan;
@@ -129,21 +129,7 @@ async fn are_equal(files: &Sides<ParquetFile>, old: &Range<u64>, new: &Range<u64
     Ok(true)
 }
 
-struct ChunkParts {
-    dictionary: Range<u64>,
-    pages: Vec<Page>,
-}
-
 impl ParquetFile {
-    /// Without a page index, the whole chunk counts as one page.
-    fn chunk_parts(&self, group: usize, leaf: usize, rows: &Range<u32>) -> Result<ChunkParts> {
-        let (start, length) = self.metadata.row_group(group).column(leaf).byte_range();
-        let whole = || vec![Page { rows: rows.clone(), bytes: start..start + length }];
-        let pages = self.pages(group, leaf, rows)?.unwrap_or_else(whole);
-        let dictionary = start..pages.first().map_or(start, |page| page.bytes.start.max(start));
-        Ok(ChunkParts { dictionary, pages })
-    }
-
     fn column_bytes(&self, leaves: &Range<usize>) -> u64 {
         let chunks = self.metadata.row_groups().iter().flat_map(|g| &g.columns()[leaves.clone()]);
         chunks.fold(0u64, |sum, chunk| sum.saturating_add(chunk.byte_range().1)).min(self.size)

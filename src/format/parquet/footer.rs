@@ -293,9 +293,23 @@ impl ParquetFile {
         pages.map(Some).ok_or_else(|| self.corrupt("its page index is invalid"))
     }
 
+    /// Without a page index, the whole chunk counts as one page.
+    pub fn chunk_parts(&self, group: usize, leaf: usize, rows: &Range<u32>) -> Result<ChunkParts> {
+        let (start, length) = self.metadata.row_group(group).column(leaf).byte_range();
+        let whole = || vec![Page { rows: rows.clone(), bytes: start..start + length }];
+        let pages = self.pages(group, leaf, rows)?.unwrap_or_else(whole);
+        let dictionary = start..pages.first().map_or(start, |page| page.bytes.start.max(start));
+        Ok(ChunkParts { dictionary, pages })
+    }
+
     pub fn corrupt(&self, problem: impl std::fmt::Display) -> Error {
         self.files.corrupt(&self.location, problem)
     }
+}
+
+pub(super) struct ChunkParts {
+    pub dictionary: Range<u64>,
+    pub pages: Vec<Page>,
 }
 
 /// Bytes of a file, and the rows that need them.

@@ -74,6 +74,12 @@ impl<'a> Migration<'a> {
         self.dropped.iter().map(drop).collect()
     }
 
+    pub fn additions(&self, table: &str, definitions: fn(&[&Column]) -> String) -> Vec<String> {
+        let add =
+            |column: &&Column| format!("ALTER TABLE {table} ADD COLUMN {}", definitions(&[column]));
+        self.added.iter().map(add).collect()
+    }
+
     /// By way of other names, so that two columns can swap theirs.
     pub fn renames(&self, table: &str) -> Vec<String> {
         let renamed = || self.kept.iter().filter(|kept| kept.old.name != kept.new.name);

@@ -213,9 +213,7 @@ impl Engine for Postgres {
                     .push(format!("ALTER TABLE {table} ALTER COLUMN {name} TYPE {kind}{cast}"));
             }
         }
-        for column in &migration.added {
-            statements.push(format!("ALTER TABLE {table} ADD COLUMN {}", definitions(&[column])));
-        }
+        statements.extend(migration.additions(&table, definitions));
         for statement in statements {
             self.execute(&statement).await?;
         }

@@ -214,11 +214,8 @@ impl Engine for Sqlite {
             self.create_again(target, migration).await?;
             return self.check_views(target, migration.new).await;
         }
-        let mut statements = [migration.drops(&table), migration.renames(&table)].concat();
-        for column in &migration.added {
-            statements.push(format!("ALTER TABLE {table} ADD COLUMN {}", definitions(&[column])));
-        }
-        for statement in statements {
+        let additions = migration.additions(&table, definitions);
+        for statement in [migration.drops(&table), migration.renames(&table), additions].concat() {
             self.execute(&statement).await?;
         }
         Ok(())

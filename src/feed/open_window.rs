@@ -1,0 +1,87 @@
+//! Binds and plans the window that a feed reads next, and checks its schema against the cursor's.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::execution::{SessionState, TaskContext};
+
+use super::change_feed::ChangeFeed;
+use super::parts::Part;
+use super::replica_reading::ReplicaReading;
+use super::schema_changes::{changes_since, check_accepted};
+use crate::model::{ChangesOptions, Pairing, Result, SchemaChange};
+use crate::request::{BoundFeed, Bounds};
+use crate::table::LoadedTable;
+
+/// A planned window whose rows are being read.
+pub(super) struct OpenWindow {
+    pub part: Part,
+    pub bound: Arc<BoundFeed>,
+    /// With field ids.
+    pub schema: SchemaRef,
+    /// Those of its first step.
+    pub schema_changes: Vec<SchemaChange>,
+    pub key_field_ids: Vec<i32>,
+}
+
+pub(super) struct WindowOpener<'a> {
+    pub feed: &'a ChangeFeed,
+    pub state: &'a SessionState,
+    pub task: &'a Arc<TaskContext>,
+    pub table: &'a LoadedTable,
+}
+
+impl WindowOpener<'_> {
+    pub async fn open_for_replica(
+        &self,
+        bounds: Bounds,
+        options: &ChangesOptions,
+        schema_id: i32,
+    ) -> Result<OpenWindow> {
+        let reading = ReplicaReading::choose(self.table, &bounds, options, schema_id).await?;
+        if let Some(by_keys) = reading.by_keys.clone() {
+            let window = self.open(bounds.clone(), by_keys, Some(schema_id)).await?;
+            if reading.deletes_only_by_key(&window.part.plan) {
+                return Ok(OpenWindow { key_field_ids: reading.key, ..window });
+            }
+        }
+        let window = self.open(bounds, reading.whole_rows, Some(schema_id)).await?;
+        Ok(OpenWindow { key_field_ids: reading.key, ..window })
+    }
+
+    /// The rows have the schema `schema_id`, or else the window's.
+    pub async fn open(
+        &self,
+        bounds: Bounds,
+        options: ChangesOptions,
+        schema_id: Option<i32>,
+    ) -> Result<OpenWindow> {
+        let table = self.table;
+        let source = table.clone().into();
+        let bound = BoundFeed::bind(self.state, source, table, bounds, options, schema_id).await?;
+        let bound = Arc::new(bound);
+        let window = bound.window(table).await?;
+        let mut schema_changes = Vec::new();
+        if let Some(cursor) = &self.feed.cursor {
+            let accepted = self.feed.accepted_schema;
+            schema_changes = changes_since(cursor, table, &bound, accepted)?;
+            // Only a step moves the cursor into a schema, so only a step needs to be accepted.
+            if !window.heads.is_empty() {
+                check_accepted(&schema_changes, cursor, table, &bound, accepted)?;
+            }
+        }
+        let query = bound.query(self.state, None, &[], None)?;
+        // A replica commits only at the window's end, and checks the whole plan first.
+        let part = if self.feed.is_for_replica {
+            Part::plan(&window, query, self.task).await?
+        } else {
+            Part::first(&bound, &window, query, self.task).await?
+        };
+        let key_field_ids = match &bound.output.pairing {
+            Pairing::Key(ids) => ids.clone(),
+            Pairing::None | Pairing::RowId => Vec::new(),
+        };
+        let schema = bound.output.schema_with_field_ids();
+        Ok(OpenWindow { part, bound, schema, schema_changes, key_field_ids })
+    }
+}
