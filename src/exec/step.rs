@@ -10,7 +10,7 @@ use tracing::Instrument;
 use super::compare::{Changes, RowLayout, cancel, pair};
 use super::emit::{Emitter, Labeller, StepItem, StepStream};
 use super::runtime::{Resources, SpillBuffer, SpillBuffers};
-use super::source::{Candidates, RowSource, StepSource, read_key_deletes};
+use super::source::{Candidates, RowSource, StepSource, fetch_footers_ahead, read_key_deletes};
 use crate::model::{Result, Shape, Side, Sides};
 
 pub(super) fn run_steps(source: &RowSource, steps: Vec<StepSource>) -> Result<StepStream> {
@@ -28,6 +28,7 @@ fn run_step(step: StepSource, emit: Emitter) -> BoxStream<'static, Result<StepSt
     let mark = |item| stream::iter([Ok(item)]).boxed();
     Box::pin(try_stream! {
         let (source, resources) = (&step.rows, &step.rows.resources);
+        let _fetching = fetch_footers_ahead(source, &step.work);
         yield key_only_deletes(&step, &emit)?;
         yield emit.unpaired(Side::Delete, step.streamed(Side::Delete));
 

@@ -60,6 +60,19 @@ impl FileReader {
         parquet::shared_values(scans).await
     }
 
+    /// Whether a scan of `file` first waits for a footer that [`Self::fetch_footer`] could cache.
+    pub fn waits_for_footer(&self, file: &ContentFile) -> bool {
+        file.format == FileFormat::Parquet
+            && file.size > parquet::SMALL_REMOTE_FILE
+            && file.check_readable().is_ok()
+            && !self.files.is_local(&file.path)
+    }
+
+    /// Readies `file` for a later scan, which will report whatever goes wrong here.
+    pub async fn fetch_footer(&self, file: &ContentFile, with_page_index: bool) {
+        _ = parquet::fetch_footer(self.files.clone(), file, with_page_index).await;
+    }
+
     /// The rows of `file` at the positions `rows`. Batches vary in length.
     pub fn scan(&self, file: Arc<ContentFile>, rows: RowSet, selection: Arc<Selection>) -> Batches {
         let scan = self.scan_of(file, selection);

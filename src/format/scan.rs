@@ -97,8 +97,7 @@ impl From<OpenFile> for Decoding {
         let Binding { sources, batch_size, .. } = binding;
         let needs_positions = sources.iter().any(Source::needs_positions);
         let mut left = rows.len() as usize;
-        let mut upcoming = rows.into_iter().map(i64::from);
-        let rows = Box::pin(try_stream! {
+        let stream = Box::pin(try_stream! {
             while left > 0 {
                 let (columns, count) = match &mut decoded {
                     None => (Vec::new(), batch_size.min(left)),
@@ -108,13 +107,23 @@ impl From<OpenFile> for Decoding {
                         (batch.columns().to_vec(), batch.num_rows())
                     }
                 };
+                let done = rows.len() as usize - left;
+                let positions = if needs_positions { positions(&rows, done, count) } else { Vec::new() };
                 left -= count;
-                let positions = if needs_positions { upcoming.by_ref().take(count).collect() } else { Vec::new() };
                 yield StoredRows { columns, count, positions };
             }
         });
-        Self { sources, rows }
+        Self { sources, rows: stream }
     }
+}
+
+/// The next `count` of `rows` after the first `done`.
+fn positions(rows: &RoaringBitmap, done: usize, count: usize) -> Vec<i64> {
+    let Some(first) = rows.select(done as u32) else { return Vec::new() };
+    if rows.contains_range(first..first.saturating_add(count as u32)) {
+        return (i64::from(first)..i64::from(first) + count as i64).collect();
+    }
+    rows.range(first..).take(count).map(i64::from).collect()
 }
 
 /// Counts `bytes` that a scan cannot do without. It goes on when the pool is full, unless they are many.

@@ -20,7 +20,7 @@ use std::io::Write;
 
 use pyo3::prelude::*;
 
-#[cfg(all(target_os = "linux", feature = "mimalloc", not(feature = "shared-build")))]
+#[cfg(all(target_os = "linux", feature = "mimalloc"))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -22,6 +22,8 @@ pub struct Delivery {
     /// The sink's cursor.
     committed: Option<Cursor>,
     transaction: Option<Transaction>,
+    /// When the reading of the next step starts.
+    reads_from: Instant,
     /// Failures since the sink last worked.
     failures: usize,
 }
@@ -48,7 +50,7 @@ pub struct CommitReport {
     pub rows: u64,
     /// How many more steps are known to follow.
     pub steps_left: usize,
-    /// The time from the sink's first `begin` to the end of its `commit`.
+    /// The time that reading and delivering them took, without the wait for a poll.
     pub elapsed: Duration,
     /// The time since the table's writer committed the last step.
     pub lag: Duration,
@@ -85,6 +87,7 @@ impl Delivery {
             report_idle: Box::new(|| {}),
             committed: None,
             transaction: None,
+            reads_from: Instant::now(),
             failures: 0,
         }
     }
@@ -187,6 +190,7 @@ impl Delivery {
         feed.unfinished = stored.unfinished.or(feed.unfinished);
         let has_unfinished = feed.unfinished.is_some();
         self.committed = stored.committed;
+        self.reads_from = Instant::now();
         let mut events = feed.stream(ctx);
         loop {
             let event = if self.transaction.is_some() && !sink.can_abort() {
@@ -240,7 +244,7 @@ impl Delivery {
             FeedEvent::Begin(step) => {
                 let (started, steps, rows) = match &self.transaction {
                     Some(open) => (open.started, open.steps + 1, open.rows),
-                    None => (Instant::now(), 1, 0),
+                    None => (self.reads_from, 1, 0),
                 };
                 let steps_left = step.steps_left;
                 self.transaction =
@@ -269,6 +273,9 @@ impl Delivery {
                 sink.idle().await?;
                 (self.report_idle)();
                 tracing::debug!("waiting for a commit");
+                let now = Instant::now();
+                let next_poll = self.feed.poll_interval.and_then(|wait| now.checked_add(wait));
+                self.reads_from = next_poll.unwrap_or(now);
                 self.failures = 0;
             }
         }
@@ -297,6 +304,7 @@ impl Delivery {
         self.feed.must_reload = false;
         self.committed = Some(report.cursor);
         self.transaction = None;
+        self.reads_from = Instant::now();
         self.failures = 0;
         Ok(())
     }

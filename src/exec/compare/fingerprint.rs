@@ -8,7 +8,7 @@
 
 use aes::Aes128;
 use aes::cipher::{BlockEncrypt, KeyInit};
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, StringViewArray, make_view};
 use arrow::datatypes::DataType;
 use polyval::Polyval;
 use polyval::universal_hash::UniversalHash;
@@ -18,6 +18,11 @@ use crate::model::Result;
 
 /// The longest value that NH takes whole, in blocks of 16 bytes.
 const MOST_BLOCKS: usize = 8;
+/// A value's first block holds its length, up to `LONGEST_STATED`, and this many of its bytes.
+const MOST_INLINE_BYTES: usize = 12;
+const LONGEST_STATED: usize = 16 * MOST_BLOCKS + 1;
+/// No value's first block is this.
+const NULL_BLOCK: u128 = u128::MAX;
 
 /// Equal for equal rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,10 +55,15 @@ impl Both<u128> {
         self.first = self.first.wrapping_add(product(&keys.first));
         self.second = self.second.wrapping_add(product(&keys.second));
     }
+
+    #[inline(always)]
+    fn add_block(&mut self, keys: &Both<BlockKey>, block: u128) {
+        self.add(keys, block as u64, (block >> 64) as u64);
+    }
 }
 
 struct ColumnKeys {
-    /// For the block that holds a fixed-width value, or else a value's length.
+    /// For the block that holds a fixed-width value, or else the start of a value.
     head: Both<BlockKey>,
     blocks: [Both<BlockKey>; MOST_BLOCKS],
     long_values: Polyval,
@@ -109,9 +119,7 @@ impl ColumnKeys {
                     sums,
                 );
             }
-            (DataType::Utf8View, _) => {
-                self.add_bytes(column.as_string_view().iter().map(|v| v.map(str::as_bytes)), sums);
-            }
+            (DataType::Utf8View, _) => self.add_views(column.as_string_view(), sums),
             (DataType::LargeBinary, _) => self.add_bytes(column.as_binary::<i64>().iter(), sums),
             _ => {
                 let encoded = encode(std::slice::from_ref(column))?;
@@ -138,47 +146,64 @@ impl ColumnKeys {
         }
     }
 
-    /// The first block is the length and 1, or for NULL two zeros. Given the length, the others
-    /// determine the value, so the last may overlap the one before.
     fn add_bytes<'a>(
         &self,
         values: impl Iterator<Item = Option<&'a [u8]>>,
         sums: &mut [Both<u128>],
     ) {
-        let add_block = |sum: &mut Both<u128>, keys: &Both<BlockKey>, block: u128| {
-            sum.add(keys, block as u64, (block >> 64) as u64);
-        };
         for (sum, value) in sums.iter_mut().zip(values) {
-            let bytes = value.unwrap_or_default();
-            sum.add(&self.head, bytes.len() as u64, value.is_some().into());
-            match bytes.last_chunk() {
-                None => add_block(sum, &self.blocks[0], short_block(bytes)),
-                Some(last) if bytes.len() <= 16 * MOST_BLOCKS => {
-                    let (whole, _) = bytes[..bytes.len() - 1].as_chunks();
-                    for (keys, block) in self.blocks.iter().zip(whole) {
-                        add_block(sum, keys, u128::from_le_bytes(*block));
-                    }
-                    add_block(sum, &self.blocks[whole.len()], u128::from_le_bytes(*last));
+            match value {
+                None => sum.add_block(&self.head, NULL_BLOCK),
+                Some(bytes) if bytes.len() <= MOST_INLINE_BYTES => {
+                    sum.add_block(&self.head, make_view(bytes, 0, 0));
                 }
-                Some(_) => {
-                    let mut hash = self.long_values.clone();
-                    hash.update_padded(bytes);
-                    add_block(sum, &self.blocks[0], u128::from_le_bytes(hash.finalize().into()));
-                }
+                Some(bytes) => self.add_long(bytes, sum),
             }
         }
     }
-}
 
-/// Every byte of a value under 16 bytes long, without a copy of variable length.
-#[inline(always)]
-fn short_block(bytes: &[u8]) -> u128 {
-    if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
-        u128::from(u64::from_le_bytes(*first)) << 64 | u128::from(u64::from_le_bytes(*last))
-    } else if let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) {
-        u128::from(u32::from_le_bytes(*first)) << 64 | u128::from(u32::from_le_bytes(*last))
-    } else {
-        bytes.iter().fold(0, |block, byte| block << 8 | u128::from(*byte))
+    /// Gives what `add_bytes` does. The view of a short value is its block.
+    fn add_views(&self, column: &StringViewArray, sums: &mut [Both<u128>]) {
+        for (row, (sum, view)) in sums.iter_mut().zip(column.views()).enumerate() {
+            let length = *view as u32 as usize;
+            if column.is_null(row) {
+                sum.add_block(&self.head, NULL_BLOCK);
+            } else if length <= MOST_INLINE_BYTES {
+                sum.add_block(&self.head, view & u128::MAX >> (8 * (MOST_INLINE_BYTES - length)));
+            } else {
+                self.add_long(column.value(row).as_bytes(), sum);
+            }
+        }
+    }
+
+    /// The first block is the length and the first 12 bytes. Given the length, the others
+    /// determine the rest, so the last may overlap the one before.
+    #[inline(always)]
+    fn add_long(&self, bytes: &[u8], sum: &mut Both<u128>) {
+        let (start, rest) = bytes.split_at(MOST_INLINE_BYTES);
+        let mut head = [0; 16];
+        head[..4].copy_from_slice(&(bytes.len().min(LONGEST_STATED) as u32).to_le_bytes());
+        head[4..].copy_from_slice(start);
+        sum.add_block(&self.head, u128::from_le_bytes(head));
+        match bytes.last_chunk() {
+            None => {
+                let block = rest.iter().fold(0, |block, byte| block << 8 | u128::from(*byte));
+                sum.add_block(&self.blocks[0], block);
+            }
+            Some(last) if bytes.len() <= 16 * MOST_BLOCKS => {
+                let (whole, _) = rest[..rest.len() - 1].as_chunks();
+                for (keys, block) in self.blocks.iter().zip(whole) {
+                    sum.add_block(keys, u128::from_le_bytes(*block));
+                }
+                sum.add_block(&self.blocks[whole.len()], u128::from_le_bytes(*last));
+            }
+            Some(_) => {
+                let mut hash = self.long_values.clone();
+                hash.update_padded(rest);
+                sum.add_block(&self.blocks[0], u128::from_le_bytes(hash.finalize().into()));
+                sum.add_block(&self.blocks[1], bytes.len() as u128);
+            }
+        }
     }
 }
 
@@ -186,7 +211,7 @@ fn short_block(bytes: &[u8]) -> u128 {
 mod tests {
     use std::sync::Arc;
 
-    use arrow::array::{Int32Array, StringArray, StringViewArray};
+    use arrow::array::{Int32Array, StringArray};
     use itertools::Itertools;
 
     use super::*;

@@ -19,17 +19,20 @@ pub(crate) struct Sketch {
     cells: Mutex<Vec<u128>>,
 }
 
-/// The cells of `tag`: one in each half of `count` cells.
+/// A row's two cells lie in one block, which is a page of memory, so that they cost one miss of the TLB.
+const BLOCK_CELLS: usize = 256;
+
+/// The cells of `tag` among `count`: one in each half of a block.
 fn cells_of(tag: u32, count: usize) -> (usize, usize) {
-    let half = count / 2;
-    let scaled = |hash: u32| ((u64::from(hash) * half as u64) >> 32) as usize;
-    (scaled(tag), half + scaled(tag.reverse_bits().wrapping_mul(0x9E37_79B1)))
+    const HALF: usize = BLOCK_CELLS / 2;
+    let block = ((u64::from(tag) * (count / BLOCK_CELLS) as u64) >> 32) as usize * BLOCK_CELLS;
+    (block + tag as usize % HALF, block + HALF + tag as usize / HALF % HALF)
 }
 
 impl Sketch {
     /// For rows of `width` columns, in about `bytes` of memory.
     pub fn new(width: usize, bytes: usize) -> Self {
-        let cells = 2 * (bytes / (2 * size_of::<u128>())).max(1);
+        let cells = BLOCK_CELLS * (bytes / size_of::<[u128; BLOCK_CELLS]>()).max(1);
         Self {
             fingerprinter: Arc::new(Fingerprinter::new(width)),
             cells: Mutex::new(vec![0; cells]),

@@ -2,6 +2,7 @@
 
 mod equality;
 mod file_id;
+mod footers;
 mod kept;
 mod key_deletes;
 mod position_deletes;
@@ -12,6 +13,7 @@ mod step_source;
 mod twins;
 mod unmatched;
 
+pub(super) use footers::fetch_footers_ahead;
 pub(crate) use kept::FollowerCache;
 pub(super) use key_deletes::read_key_deletes;
 pub(super) use position_deletes::positions_cache;

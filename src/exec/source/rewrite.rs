@@ -98,6 +98,16 @@ struct Origins {
 }
 
 impl Origins {
+    /// Takes the old file that has just the bounds `new`, if only one has.
+    fn claim_copied(&self, new: &ColumnBounds) -> Option<FileRows> {
+        let mut unclaimed = self.unclaimed.lock();
+        let is_same = |old: &BoundedRows| {
+            new.lower.is_some() && old.bounds.lower == new.lower && old.bounds.upper == new.upper
+        };
+        let at = unclaimed.iter().positions(is_same).exactly_one().ok()?;
+        Some(unclaimed.remove(at).rows)
+    }
+
     /// Takes the old file that `rows`, of a file with the bounds `new`, most likely came from.
     fn claim(&self, new: &ColumnBounds, rows: &RecordBatch) -> Option<FileRows> {
         let value = |row| {
@@ -153,7 +163,11 @@ async fn read_lane(
         aligner.feed(side, batch)
     };
     let (bounds, mut new) = (new.bounds, Input::open(&source, &unmatched, Side::Insert, new.rows));
-    let mut old: Option<Input> = None;
+    let open_old = |rows| {
+        let input = Input::open(&source, &unmatched, Side::Delete, rows);
+        Input { id: input.id, batches: resources.ahead(input.batches) }
+    };
+    let mut old = origins.claim_copied(&bounds).map(open_old);
     while let Some(batch) = new.batches.try_next().await? {
         feed(&mut aligner, Side::Insert, batch)?;
         loop {
@@ -167,8 +181,7 @@ async fn read_lane(
                     None => old = None,
                 }
             } else if let Some(rows) = origins.claim(&bounds, waiting) {
-                let input = Input::open(&source, &unmatched, Side::Delete, rows);
-                old = Some(Input { id: input.id, batches: resources.ahead(input.batches) });
+                old = Some(open_old(rows));
             } else {
                 aligner.give_up(Side::Insert);
             }

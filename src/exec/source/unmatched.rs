@@ -25,6 +25,8 @@ use crate::table::ContentFile;
 const MOST_HELD_BYTES: usize = 16 << 20;
 /// A sketch takes this much for each row, up to a limit.
 const SKETCH_BYTES_PER_ROW: u64 = 2;
+/// A compaction's is smaller, so that it stays in the processor's cache.
+const COMPACTION_ROWS_PER_SKETCH_BYTE: u64 = 4;
 const MOST_SKETCH_BYTES: usize = 32 << 20;
 
 /// The rows of a step that may be changes.
@@ -71,13 +73,18 @@ impl Unmatched {
         let mut held = SpillBuffers::sides(resources);
         held.deletes = carried.unwrap_or(held.deletes);
         let most = MOST_SKETCH_BYTES.min(resources.share) as u64;
+        let wanted = if is_compaction {
+            rows / COMPACTION_ROWS_PER_SKETCH_BYTE
+        } else {
+            rows.saturating_mul(SKETCH_BYTES_PER_ROW)
+        };
         Self {
             source: source.clone(),
             held,
             held_bytes: AtomicUsize::new(0),
             held_rows: AtomicUsize::new(0),
             sketch: OnceLock::new(),
-            sketch_bytes: rows.saturating_mul(SKETCH_BYTES_PER_ROW).max(1 << 20).min(most) as usize,
+            sketch_bytes: wanted.max(1 << 20).min(most) as usize,
             inputs: Mutex::default(),
             keeps_tags: !is_compaction,
             reservation: resources.reservation("fingerprints", false),

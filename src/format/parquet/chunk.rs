@@ -7,13 +7,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use datafusion::execution::memory_pool::MemoryReservation;
-use parking_lot::Mutex;
-use parquet::column::page::{Page, PageReader};
-use parquet::errors::ParquetError;
-use parquet::file::reader::{ChunkReader, Length};
-use parquet::file::serialized_reader::SerializedPageReader;
+use parquet::column::page::Page;
 use parquet::schema::types::ColumnDescPtr;
 use roaring::RoaringBitmap;
 
@@ -22,6 +18,7 @@ use super::footer::{ChunkParts, ParquetFile};
 use super::page_contents::{RowSizer, count_rows};
 use super::page_queue::{PageQueue, Queued};
 use super::thrift::{Malformed, PageHeader, PageKind};
+use super::unpack::Unpacker;
 use crate::model::Result;
 
 /// A larger page is unpacked only if the memory pool has room for it.
@@ -113,9 +110,7 @@ impl Chunk {
         memory: Arc<MemoryReservation>,
     ) -> Result<Self> {
         let metadata = file.metadata.row_group(place.group).column(place.leaf);
-        let slot = Arc::new(Slot::default());
-        let reader = file
-            .decode(|| SerializedPageReader::new(slot.clone(), metadata, place.rows.len(), None))?;
+        let unpacker = file.decode(|| Unpacker::new(metadata, place.rows.len()))?;
         let pages = file.pages(place.group, place.leaf, &place.rows)?;
         Ok(Self {
             column: metadata.column_descr_ptr(),
@@ -126,7 +121,7 @@ impl Chunk {
                 place: place.clone(),
                 unread: Piece::default(),
             },
-            unpacker: Unpacker { slot, reader },
+            unpacker,
             sizer: RowSizer::new(metadata.column_descr_ptr()),
             dictionary: None,
             loaded: VecDeque::new(),
@@ -288,8 +283,8 @@ impl Chunk {
         if header.unpacked_bytes > LARGE_PAGE_BYTES {
             self.memory.new_empty().try_grow(header.unpacked_bytes)?;
         }
-        *self.unpacker.slot.0.lock() = self.bytes.take(fetcher, header.stored_bytes).await?;
-        let page = self.file.decode(|| self.unpacker.reader.get_next_page())?;
+        let stored = self.bytes.take(fetcher, header.stored_bytes).await?;
+        let page = self.file.decode(|| self.unpacker.unpack(stored, header.unpacked_bytes))?;
         page.ok_or_else(|| self.file.corrupt("a column is longer than its footer says"))
     }
 }
@@ -357,35 +352,5 @@ impl ChunkBytes {
             let piece = self.next_piece(fetcher, length).await?;
             self.unread = piece.ok_or_else(|| self.file.corrupt(ENDS_EARLY))?;
         }
-    }
-}
-
-/// Decompresses and checks single pages. Its reader takes them for a chunk's consecutive pages.
-struct Unpacker {
-    slot: Arc<Slot>,
-    reader: SerializedPageReader<Slot>,
-}
-
-/// Holds one page, whose header and then body are read, whatever offset is asked for.
-#[derive(Default)]
-struct Slot(Mutex<Bytes>);
-
-impl Length for Slot {
-    fn len(&self) -> u64 {
-        u64::MAX
-    }
-}
-
-impl ChunkReader for Slot {
-    type T = bytes::buf::Reader<Bytes>;
-
-    fn get_read(&self, _: u64) -> Result<Self::T, ParquetError> {
-        Ok(self.0.lock().clone().reader())
-    }
-
-    fn get_bytes(&self, _: u64, length: usize) -> Result<Bytes, ParquetError> {
-        let page = std::mem::take(&mut *self.0.lock());
-        let header = page.len().checked_sub(length);
-        Ok(page.slice(header.ok_or_else(|| ParquetError::EOF("a page ends early".to_owned()))?..))
     }
 }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use parquet::arrow::parquet_to_arrow_schema;
 use roaring::RoaringBitmap;
 
-use super::footer::{ChunkParts, ParquetFile};
+use super::footer::ParquetFile;
 use crate::format::convert::Source;
 use crate::format::matching::Matcher;
 use crate::format::scan::Scan;

@@ -18,7 +18,7 @@ use crate::storage::Files;
 use crate::table::ContentFile;
 
 /// A remote file up to this size is fetched whole with its footer.
-const SMALL_REMOTE_FILE: u64 = 1 << 20;
+pub(in crate::format) const SMALL_REMOTE_FILE: u64 = 1 << 20;
 const REMOTE_TAIL: u64 = 64 << 10;
 const LOCAL_TAIL: u64 = 4 << 10;
 const MAX_FOOTER_BYTES: u64 = 256 << 20;

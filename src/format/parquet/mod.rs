@@ -1,7 +1,7 @@
 //! Parquet files.
 //!
 //! `open` chooses the rows, by the footer's `statistics` and `bloom` filters. `fetch` brings their
-//! pages' bytes, each `chunk` unpacks its pages, and `decode` turns them into batches of a size
+//! pages' bytes, each `chunk` gives its pages to `unpack`, and `decode` turns them into batches of a size
 //! that fits in memory.
 
 mod bloom;
@@ -15,7 +15,9 @@ mod page_contents;
 mod page_queue;
 mod statistics;
 mod thrift;
+mod unpack;
 
 pub(crate) use equal_pages::SharedValues;
 pub(super) use equal_pages::shared_values;
-pub(super) use open::open;
+pub(super) use footer::SMALL_REMOTE_FILE;
+pub(super) use open::{fetch_footer, open};

@@ -21,6 +21,8 @@ use crate::format::scan::{Binding, OpenFile, Scan};
 use crate::format::selection::{Selection, viewed_if};
 use crate::format::stored::StoredField;
 use crate::model::Result;
+use crate::storage::Files;
+use crate::table::ContentFile;
 
 pub(in crate::format) async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFile> {
     let (files, metrics) = (scan.files.clone(), &scan.files.metrics);
@@ -70,6 +72,16 @@ pub(in crate::format) async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFil
     let columns = columns(&file, &binding, &scan.selection)?;
     let decoded = decode(scan, Arc::new(file), &binding, columns, groups, rows.clone())?;
     Ok(OpenFile { binding, rows, decoded: Some(decoded) })
+}
+
+/// Brings the footer of `file` into the cache.
+pub(in crate::format) async fn fetch_footer(
+    files: Files,
+    file: &ContentFile,
+    with_page_index: bool,
+) -> Result<()> {
+    let mut file = ParquetFile::open(files, file).await?;
+    if with_page_index { file.load_page_index().await } else { Ok(()) }
 }
 
 /// The bound leaves, with the types to decode them as.

@@ -6,7 +6,9 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Fields};
 use arrow::row::{RowConverter, SortField};
 use parquet::basic::Compression;
-use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+use parquet::file::properties::{
+    DEFAULT_DICTIONARY_PAGE_SIZE_LIMIT, WriterProperties, WriterPropertiesBuilder,
+};
 use parquet::schema::types::ColumnPath;
 
 use crate::model::Result;
@@ -39,7 +41,7 @@ fn suit(
         let path = [parent, std::slice::from_ref(field.name())].concat();
         if let Some(record) = column.as_struct_opt() {
             properties = suit(properties, &path, record.fields(), record.columns())?;
-        } else if is_nearly_unique(column)? {
+        } else if would_overflow_dictionary(column)? {
             let path = ColumnPath::new(path);
             if is_incompressible(column) {
                 properties =
@@ -51,15 +53,19 @@ fn suit(
     Ok(properties)
 }
 
-/// Under 1% of repeats in the sample means 200,000 values or more, and a dictionary holds 1 MiB.
-fn is_nearly_unique(column: &ArrayRef) -> Result<bool> {
+/// Among `n` rows drawn from `d` values, about `n² / 2d` repeat an earlier one.
+fn would_overflow_dictionary(column: &ArrayRef) -> Result<bool> {
     let data_type = column.data_type();
     if !data_type.is_primitive() && !matches!(data_type, DataType::Utf8 | DataType::LargeBinary) {
         return Ok(false);
     }
     let converter = RowConverter::new(vec![SortField::new(data_type.clone())])?;
-    let rows = converter.convert_columns(&[column.slice(0, SAMPLE_ROWS)])?;
-    Ok(rows.iter().collect::<HashSet<_>>().len() > SAMPLE_ROWS * 99 / 100)
+    let sample = column.slice(0, SAMPLE_ROWS);
+    let rows = converter.convert_columns(std::slice::from_ref(&sample))?;
+    let repeats = SAMPLE_ROWS - rows.iter().collect::<HashSet<_>>().len();
+    let values = SAMPLE_ROWS * SAMPLE_ROWS / (2 * repeats.max(1));
+    let value_bytes = sample.to_data().get_slice_memory_size()? / SAMPLE_ROWS;
+    Ok(repeats < SAMPLE_ROWS / 4 && values * value_bytes > DEFAULT_DICTIONARY_PAGE_SIZE_LIMIT)
 }
 
 fn is_incompressible(column: &ArrayRef) -> bool {
@@ -73,4 +79,26 @@ fn is_incompressible(column: &ArrayRef) -> bool {
     let compressed =
         bytes.get(..SAMPLE_BYTES).map(|sample| snap::raw::Encoder::new().compress_vec(sample));
     matches!(compressed, Some(Ok(compressed)) if compressed.len() > SAMPLE_BYTES * 9 / 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int32Array, StringArray};
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_dictionary_is_judged_by_the_number_and_the_size_of_the_values() {
+        let mut rng = StdRng::seed_from_u64(1);
+        let numbers: Vec<i32> = (0..SAMPLE_ROWS).map(|_| rng.random_range(0..100_000)).collect();
+        let texts = |values| numbers.iter().map(move |number| format!("{:20}", number % values));
+        let overflows = |column: ArrayRef| would_overflow_dictionary(&column).unwrap();
+        assert!(!overflows(Arc::new(Int32Array::from(numbers.clone()))));
+        assert!(!overflows(Arc::new(StringArray::from_iter_values(texts(10_000)))));
+        assert!(overflows(Arc::new(StringArray::from_iter_values(texts(100_000)))));
+    }
 }

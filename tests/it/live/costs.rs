@@ -1,5 +1,6 @@
 //! What a stream asks of the store, and when.
 
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use datafusion_iceberg_changes::{ChangeFeed, ChangesOptions, FeedEvent, TableSource};
@@ -7,8 +8,8 @@ use futures::TryStreamExt;
 
 use super::replica::insert;
 use super::stream::{drain, through_store};
-use crate::harness::session;
-use crate::support::{TestTable, orders};
+use crate::harness::{run, session};
+use crate::support::{Mode, TestTable, orders};
 
 /// How often a follower with this cache asks for the first data file, to give a second upsert.
 async fn reads_of_old_rows(disk_cache: u64) -> usize {
@@ -67,4 +68,27 @@ async fn the_first_steps_of_a_long_window_do_not_wait_for_its_last_manifests() {
         steps += usize::from(matches!(event.unwrap(), FeedEvent::End(_)));
     }
     assert_eq!(steps, 8);
+}
+
+#[tokio::test]
+async fn a_large_files_footer_is_fetched_beside_its_deletes() {
+    let mut table = TestTable::new(3, orders());
+    table.append(&table.generate(0..10_000, &["i", "repeat(CAST(i AS VARCHAR), 40)"]));
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "id = 7"));
+    // The store refuses the deletion vector unless the data file is asked for meanwhile.
+    let asked = Arc::new((Mutex::new(false), Condvar::new()));
+    let (ctx, _store) = through_store(&table, move |request| {
+        let (is_asked, signal) = (asked.0.lock().unwrap(), &asked.1);
+        if request.target.ends_with(".puffin") {
+            let patience = Duration::from_secs(20);
+            return !*signal.wait_timeout_while(is_asked, patience, |asked| !*asked).unwrap().0;
+        }
+        let mut is_asked = is_asked;
+        *is_asked |= request.target.ends_with(".parquet");
+        signal.notify_all();
+        false
+    });
+    let found = run(&ctx, "SELECT id FROM changes('s3://bucket/table', 'main~1')").await;
+    assert_eq!(found.rows(), ["7"]);
+    assert_eq!(found.metric("footers_read"), 1);
 }

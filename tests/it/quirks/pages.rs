@@ -108,7 +108,13 @@ async fn chosen_rows_come_out_of_any_layout() {
                 *[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0].choose(&mut rng).unwrap(),
             )
             .set_compression(
-                *[Compression::UNCOMPRESSED, Compression::SNAPPY].choose(&mut rng).unwrap(),
+                *[
+                    Compression::UNCOMPRESSED,
+                    Compression::SNAPPY,
+                    Compression::ZSTD(Default::default()),
+                ]
+                .choose(&mut rng)
+                .unwrap(),
             )
             .set_dictionary_enabled(rng.random())
             .set_dictionary_page_size_limit(*[2_000, 1 << 20].choose(&mut rng).unwrap())
