@@ -5,12 +5,14 @@
 // Glue needs only a part.
 #![cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
 
-use std::io;
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use bytes::Bytes;
 use itertools::Itertools;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::redirect::{Action, Attempt, Policy};
 use reqwest::{Certificate, Client, Identity, Request, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -59,10 +61,33 @@ impl Answer {
     }
 }
 
+/// A login may be in any header or in the body, and a redirect would hand it on.
+fn follow_on_one_server(attempt: Attempt) -> Action {
+    let (to, earlier) = (attempt.url(), attempt.previous());
+    let stays = earlier.last().is_some_and(|from| {
+        let gains_tls = (from.scheme(), to.scheme()) == ("http", "https");
+        from.origin() == to.origin() || (gains_tls && from.host() == to.host())
+    });
+    if stays {
+        return Policy::default().redirect(attempt);
+    }
+    let problem = format!("it redirects to another server, {}", to.origin().ascii_serialization());
+    attempt.error(problem)
+}
+
+/// A PEM file, or all those of a folder.
+fn read_pem(path: &str) -> io::Result<Vec<u8>> {
+    if !Path::new(path).is_dir() {
+        return fs::read(path);
+    }
+    let files = fs::read_dir(path)?.map_ok(|entry| entry.path()).filter_ok(|path| path.is_file());
+    Ok(files.map(|file| fs::read(file?)).collect::<io::Result<Vec<_>>>()?.join(&b'\n'))
+}
+
 impl Http {
     pub fn new(settings: Settings) -> Result<Self> {
         let read = |key: &str| {
-            let file = settings.properties.get(key).map(std::fs::read).transpose();
+            let file = settings.properties.get(key).map(read_pem).transpose();
             file.map_err(|error| {
                 settings.refused(format!("cannot read the file that `{key}` names: {error}"))
             })
@@ -70,6 +95,7 @@ impl Http {
         let unusable = |error| settings.refused(format!("the TLS settings are unusable: {error}"));
         let mut builder = Client::builder()
             .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
+            .redirect(Policy::custom(follow_on_one_server))
             .connect_timeout(Duration::from_secs(10))
             .read_timeout(Duration::from_secs(60));
         if let Some(bundle) = read("ssl.cabundle")? {

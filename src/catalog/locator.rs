@@ -34,7 +34,6 @@ pub(super) struct Entry {
     pub tag: Option<EntryTag>,
 }
 
-#[cfg_attr(not(feature = "lakes"), allow(dead_code))]
 impl Entry {
     pub fn of_file(location: String, backend: &Backend) -> Self {
         Entry { metadata: Metadata::File(location), backend: backend.clone(), tag: None }
@@ -42,7 +41,6 @@ impl Entry {
 }
 
 /// The stores of a catalog that vends no credentials.
-#[cfg_attr(not(feature = "lakes"), allow(dead_code))]
 pub(super) fn catalog_backend(properties: &Properties) -> Backend {
     Backend::Scoped(Arc::new(ScopedStores::fixed(Scopes::new(properties, &[], None))))
 }

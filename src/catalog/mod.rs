@@ -1,7 +1,8 @@
 //! From a table's name or path to its metadata and the stores of its files.
 //!
 //! A catalog only locates those two, and one parser reads the metadata, so a table opens alike by
-//! every route. A new kind of catalog is a file with a `Locator`, and an arm in `lake.rs`.
+//! every route. A new kind of catalog is a file with a `Locator`, an arm in `lake.rs` behind a
+//! cargo feature, and its keys in `known_properties.rs`.
 
 mod catalog_table;
 mod external;

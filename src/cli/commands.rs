@@ -1,5 +1,7 @@
 //! The commands and their help.
 
+use std::ffi::OsString;
+
 use clap::{Parser, Subcommand};
 
 use crate::cli::args::{LogArgs, ReadArgs, SqlArgs};
@@ -65,6 +67,17 @@ pub struct Cli {
 }
 
 impl Cli {
+    /// As `parse_from`, but an error that quotes a misplaced URL leaves out its login and query.
+    pub fn parse_discreetly(args: Vec<OsString>) -> Self {
+        let masked = |arg: &OsString| match arg.to_str().and_then(|arg| arg.split_once("://")) {
+            Some((scheme, rest)) if rest.contains(['@', '?']) => format!("{scheme}://***").into(),
+            _ => arg.clone(),
+        };
+        Self::try_parse_from(&args).unwrap_or_else(|error| {
+            Self::try_parse_from(args.iter().map(masked)).err().unwrap_or(error).exit()
+        })
+    }
+
     pub fn logs_steps(&self) -> bool {
         match &self.command {
             Command::Sync(_) => true,

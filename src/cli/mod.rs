@@ -23,8 +23,6 @@ use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use clap::Parser;
-
 pub use args::parse_size;
 pub use session::default_memory_limit;
 
@@ -35,7 +33,7 @@ use failure::{Failure, Result};
 ///
 /// This is a program's whole `main`: it takes over logging, signals and panics, and may exit.
 pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = Cli::parse_from(args);
+    let cli = Cli::parse_discreetly(args.into_iter().collect());
     logging::log_to_stderr(cli.log_format.unwrap_or_default(), cli.logs_steps());
     // The library turns a decoder's panic on a corrupt file into an error, which is printed once.
     std::panic::set_hook(Box::new(|panic| {

@@ -54,6 +54,11 @@ pub async fn run(mut args: StatusArgs) -> Result<()> {
 
 async fn readers(args: &StatusArgs) -> Result<Vec<Reader>> {
     if let Some(path) = &args.cursor {
+        if args.subject.as_deref().is_some_and(|subject| Database::new(subject).is_ok()) {
+            return Err(Failure::WrongFlags(
+                "name a destination or a --cursor, not both".to_owned(),
+            ));
+        }
         let (stored, target) = (CursorFile::peek(path)?, path.display().to_string());
         let catalog =
             stored.source.as_deref().filter(|_| args.subject.is_none()).and_then(catalog_of);

@@ -5,15 +5,15 @@
 
 mod compare;
 mod emit;
-mod equality;
 mod operator;
 mod runtime;
 mod schedule;
 mod source;
 mod step;
+mod value_equality;
 
-pub(crate) use equality::comparable;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
 pub(crate) use operator::{DifferenceExec, ExecSpec};
 pub(crate) use source::FollowerCache;
+pub(crate) use value_equality::comparable;

@@ -27,7 +27,17 @@ pub struct CursorFile {
     unfinished: Option<Cursor>,
     source: Option<String>,
     branch: Option<String>,
-    _lock: File,
+    lock: File,
+    locked_by: u32,
+}
+
+impl Drop for CursorFile {
+    fn drop(&mut self) {
+        // Closing would leave it locked while a forked child has it open, and the child must not unlock it.
+        if self.locked_by == std::process::id() {
+            _ = self.lock.unlock();
+        }
+    }
 }
 
 /// What a [`CursorFile`] holds.
@@ -70,7 +80,15 @@ impl CursorFile {
         // One that follows another cursor is left from before the file was removed or replaced.
         let next = read(&sibling(&path, "next"))?.filter(|next| next.previous_snapshot_id == at);
         let unfinished = next.map(|next| next.cursor);
-        Ok(CursorFile { path, cursor, unfinished, source: None, branch: None, _lock: lock })
+        Ok(CursorFile {
+            path,
+            cursor,
+            unfinished,
+            source: None,
+            branch: None,
+            lock,
+            locked_by: std::process::id(),
+        })
     }
 
     /// Stores with each cursor what it follows, so that its [`Lag`](crate::Lag) can be found.

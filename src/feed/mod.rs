@@ -19,4 +19,6 @@ pub use cursor::Cursor;
 pub use cursor_file::{CursorFile, StoredCursor};
 pub use event::{FeedEvent, FeedStep};
 pub use lag::Lag;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) use resume::is_of_table;
 pub use schema_changes::AcceptSchema;

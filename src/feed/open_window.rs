@@ -64,7 +64,7 @@ impl WindowOpener<'_> {
         let mut schema_changes = Vec::new();
         if let Some(cursor) = &self.feed.cursor {
             let accepted = self.feed.accepted_schema;
-            schema_changes = changes_since(cursor, table, &bound, accepted)?;
+            schema_changes = changes_since(cursor, table, &bound, &self.feed.options, accepted)?;
             // Only a step moves the cursor into a schema, so only a step needs to be accepted.
             if !window.heads.is_empty() {
                 check_accepted(&schema_changes, cursor, table, &bound, accepted)?;

@@ -139,6 +139,8 @@ impl FeedReader {
         }
         let may_pass = match (&error, table) {
             (Error::Damaged(_), Some(table)) => self.lost_snapshots_since(table).await,
+            // A replica outlasts the gap between dropping a table and creating it again.
+            (Error::InvalidRequest(_), None) => self.started && self.feed.is_for_replica,
             _ => error.is_retryable(),
         };
         let Some(delay) = self.delays.next().filter(|_| may_pass && may_repeat) else {
@@ -318,7 +320,7 @@ impl FeedReader {
         };
         check_not_ahead(&next, table)?;
         let accepted = self.feed.accepted_schema;
-        let changes = changes_since(&next, table, &window.bound, accepted)?;
+        let changes = changes_since(&next, table, &window.bound, &self.feed.options, accepted)?;
         check_accepted(&changes, &next, table, &window.bound, accepted)?;
         if window.part.plan.steps.first().is_some_and(|step| step.head == next_head) {
             return Ok(Some(window));

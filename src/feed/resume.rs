@@ -21,7 +21,7 @@ pub(super) fn check_version(cursor: &Cursor) -> Result<()> {
 }
 
 /// A v1 table without a UUID gets one at its next commit by a newer writer.
-pub(super) fn is_of_table(cursor: &Cursor, table: &LoadedTable) -> bool {
+pub(crate) fn is_of_table(cursor: &Cursor, table: &LoadedTable) -> bool {
     let expected = cursor.table_uuid.as_deref();
     expected.is_none_or(|expected| table.uuid().is_some_and(|id| id.eq_ignore_ascii_case(expected)))
 }
@@ -83,14 +83,18 @@ pub(super) fn options_in_schema(
         return Ok(history.wrote_with_old_names(cursor, options, schema).then(|| options.clone()));
     }
     let mut reused = None;
-    let renamed = with_names_replaced(options, Spelling::Quoted, &mut |path| {
-        let meant = history.meaning(path)?;
-        let named = resolve(schema, path);
-        if let Some(at) = meant.iter().zip(&named).position(|(old, new)| old.id != new.id) {
-            reused = Some(path[..=at].join("."));
-        }
-        translate(path, &meant, schema)
-    });
+    let renamed = with_names_replaced(
+        &history.without_dropped_columns(options, schema),
+        Spelling::Quoted,
+        &mut |path| {
+            let meant = history.meaning(path)?;
+            let named = resolve(schema, path);
+            if let Some(at) = meant.iter().zip(&named).position(|(old, new)| old.id != new.id) {
+                reused = Some(path[..=at].join("."));
+            }
+            translate(path, &meant, schema)
+        },
+    );
     match reused {
         Some(name) if cursor.snapshot_id.is_some() => Err(name_was_reused(&name)),
         Some(_) => Ok(Some(options.clone())),
@@ -116,6 +120,17 @@ impl SchemaHistory {
     fn meaning(&self, path: &[String]) -> Option<Vec<NestedFieldRef>> {
         let readings = self.0.iter().map(|schema| resolve(schema, path));
         readings.rev().max_by_key(Vec::len).filter(|fields| !fields.is_empty())
+    }
+
+    /// `options` less those of its `columns` that `schema` has dropped, unless that leaves none.
+    fn without_dropped_columns(&self, options: &ChangesOptions, schema: &Schema) -> ChangesOptions {
+        let is_dropped = |name: &String| {
+            let path = std::slice::from_ref(name);
+            let is_gone = |meant: Vec<NestedFieldRef>| translate(path, &meant, schema).is_none();
+            resolve(schema, path).is_empty() && self.meaning(path).is_some_and(is_gone)
+        };
+        let left = options.columns.iter().flatten().filter(|name| !is_dropped(name)).collect_vec();
+        if left.is_empty() { options.clone() } else { options.clone().with_columns(left) }
     }
 
     /// Whether `cursor` has the fingerprint of `options`, which are in the names of `schema`,

@@ -7,7 +7,9 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
 use super::cursor::Cursor;
-use crate::model::{Error, Result, SchemaChange, SchemaChangeKind, child_fields, promotes};
+use crate::model::{
+    ChangesOptions, Error, Result, SchemaChange, SchemaChangeKind, child_fields, promotes,
+};
 use crate::request::BoundFeed;
 use crate::table::LoadedTable;
 
@@ -44,6 +46,7 @@ pub(super) fn changes_since(
     cursor: &Cursor,
     table: &LoadedTable,
     feed: &BoundFeed,
+    asked: &ChangesOptions,
     accept: AcceptSchema,
 ) -> Result<Vec<SchemaChange>> {
     if cursor.schema_id == feed.schema_id() {
@@ -59,7 +62,7 @@ pub(super) fn changes_since(
             return Err(Error::needs_full_reload(problem).caused_by(error));
         }
     };
-    let changes = output_changes(then.as_struct().fields(), feed);
+    let changes = output_changes(then.as_struct().fields(), feed, asked);
     if !has_rows {
         return Ok(changes);
     }
@@ -120,7 +123,11 @@ pub(super) fn check_accepted(
         AcceptSchema::Id(id) => {
             id > cursor.schema_id
                 && table.schema(id).is_ok_and(|accepted| {
-                    are_compatible(&output_changes(accepted.as_struct().fields(), feed))
+                    are_compatible(&output_changes(
+                        accepted.as_struct().fields(),
+                        feed,
+                        &feed.options,
+                    ))
                 })
         }
         AcceptSchema::Any | AcceptSchema::ByFieldId => true,
@@ -136,12 +143,22 @@ pub(super) fn check_accepted(
     Err(Error::schema_changed(message, schema_id, changes))
 }
 
-fn output_changes(old_columns: &[NestedFieldRef], feed: &BoundFeed) -> Vec<SchemaChange> {
+/// `asked` are the options as they were given, which may name columns that have been dropped.
+fn output_changes(
+    old_columns: &[NestedFieldRef],
+    feed: &BoundFeed,
+    asked: &ChangesOptions,
+) -> Vec<SchemaChange> {
     let mut changes = Vec::new();
     compare(old_columns, &feed.output.columns, &[], &[], &mut changes);
-    if feed.options.columns.is_some() {
-        // These were never in the output.
-        changes.retain(|change| change.kind != SchemaChangeKind::Dropped || change.path.len() > 1);
+    if let (Some(asked), Some(left)) = (&asked.columns, &feed.options.columns) {
+        let was_output = |name: &str| {
+            asked.len() > left.len() && asked.iter().any(|asked| asked.eq_ignore_ascii_case(name))
+        };
+        changes.retain(|change| match &change.path[..] {
+            [name] if change.kind == SchemaChangeKind::Dropped => was_output(name),
+            _ => true,
+        });
     }
     changes
 }

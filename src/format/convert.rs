@@ -54,7 +54,8 @@ pub(super) enum Conversion {
 pub(super) fn is_readable(from: &DataType, to: &DataType) -> bool {
     use DataType as D;
     match (from, to) {
-        (D::Null, _) | (D::Float32, D::Float64) | (D::Date32, D::Timestamp(_, None)) => true,
+        (D::Null, _) | (D::Date32, D::Timestamp(_, None)) => true,
+        (D::Float16, D::Float32) | (D::Float16 | D::Float32, D::Float64) => true,
         (D::Timestamp(..), D::Timestamp(..)) | (D::Time32(_) | D::Time64(_), D::Time64(_)) => true,
         (D::Utf8 | D::Binary | D::FixedSizeBinary(_), D::Utf8 | D::LargeBinary) => true,
         (D::Binary, D::FixedSizeBinary(_)) | (D::Utf8, D::FixedSizeBinary(16)) => true,

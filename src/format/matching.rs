@@ -20,6 +20,8 @@ use crate::table::{Content, ContentFile, Layouts};
 pub(super) struct Matcher<'a> {
     /// Identity partition values by source field id.
     constants: Vec<(i32, Option<&'a Value>)>,
+    /// The source field ids of those that the manifest left out.
+    unknown_constants: Vec<i32>,
     file: &'a ContentFile,
     pub leaves: Vec<usize>,
 }
@@ -30,7 +32,11 @@ impl<'a> Matcher<'a> {
             file.content == Content::Data && field.transform == Transform::Identity
         });
         let constants = identities.filter_map(|(field, value)| Some((field.source_id?, value)));
-        Self { constants: constants.collect(), file, leaves: Vec::new() }
+        let spec = layouts.specs.get(&file.partition.spec_id);
+        let unknown = file.partition.unknown.iter().filter_map(|at| spec?.get(*at));
+        let unknown = unknown.filter(|field| field.transform == Transform::Identity);
+        let unknown_constants = unknown.filter_map(|field| field.source_id).collect();
+        Self { constants: constants.collect(), unknown_constants, file, leaves: Vec::new() }
     }
 
     /// The stored field that holds the field `id`. A partition value goes before the name mapping.
@@ -114,6 +120,11 @@ impl<'a> Matcher<'a> {
                 "it lacks the required column `{}`",
                 field.name
             )));
+        }
+        if self.unknown_constants.contains(&field.id) {
+            let problem =
+                format!("neither it nor its manifest holds the partition column `{}`", field.name);
+            return Err(ArrowError::SchemaError(problem));
         }
         match constant {
             Some((_, value)) => single(field, *value),

@@ -1,8 +1,8 @@
 //! Chosen rows and columns of one data or delete file, by field id.
 //!
 //! A file format is a folder with one function, which takes a [`scan::Scan`] and gives a
-//! [`scan::Decoding`], and one arm in `reader.rs`. It decodes columns as the file stores them.
-//! Finding them by id, promoting them and filling in the missing ones is shared.
+//! [`scan::Decoding`], a `FileFormat`, and one arm in `reader.rs`. It decodes columns as the file
+//! stores them. Finding them by id, promoting them and filling in missing ones is shared.
 
 mod avro;
 mod constants;

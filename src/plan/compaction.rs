@@ -69,8 +69,10 @@ pub(super) fn check_stand_in(window: &Window) -> Result<()> {
     let count = |key| compaction.summary(key).and_then(|count| count.parse::<u64>().ok());
     let sum =
         |keys: [&'static str; 2]| keys.into_iter().filter_map(count).fold(0, u64::saturating_add);
-    let lost =
-        count("deleted-records").unwrap_or(0).checked_sub(count("added-records").unwrap_or(0));
+    // Without a count of the removed rows, nothing shows that they were written again.
+    let removes_files = count("deleted-data-files").is_some_and(|files| files > 0);
+    let removed = count("deleted-records").or((!removes_files).then_some(0));
+    let lost = removed.and_then(|removed| removed.checked_sub(count("added-records").unwrap_or(0)));
     let positions = sum(["removed-position-deletes", "total-position-deletes"]);
     let has_equality_deletes = sum(["removed-equality-deletes", "total-equality-deletes"]) > 0;
     let adds_deletes = sum(["added-position-deletes", "added-equality-deletes"])
@@ -79,7 +81,7 @@ pub(super) fn check_stand_in(window: &Window) -> Result<()> {
         return Ok(());
     }
     Err(Error::needs_full_reload(format_args!(
-        "`from` has expired, and the row counts of the compaction after it (snapshot {}) disagree",
+        "`from` has expired, and the row counts of the compaction after it (snapshot {}) disagree or are missing",
         compaction.snapshot_id
     )))
 }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::context::Context;
 use super::live::{FETCHES_AT_ONCE, ListChange, Loaded, load};
-use crate::model::{Result, spawn};
+use crate::model::{Error, Result, spawn};
 use crate::table::{ManifestFile, ManifestList};
 
 /// A step with deletes needs some of its base's manifests. Up to this many are all fetched with
@@ -63,6 +63,15 @@ async fn manifest_list(context: &Context<'_>, state: usize) -> Result<ManifestLi
         return Ok(list);
     };
     let undoing = Some(append.snapshot_id);
+    let counts = ["deleted-data-files", "removed-delete-files", "deleted-records"];
+    if counts.into_iter().filter_map(|key| append.summary(key)).any(|count| count != "0")
+        || list.iter().any(|manifest| manifest.added_by == undoing && manifest.records_removals)
+    {
+        return Err(Error::needs_full_reload(format_args!(
+            "`from` has expired, and the append after it (snapshot {}) also removed files",
+            append.snapshot_id
+        )));
+    }
     let undo = |manifest: &Arc<ManifestFile>| {
         if manifest.added_by.is_some() && manifest.added_by != undoing {
             return manifest.clone();

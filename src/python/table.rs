@@ -23,7 +23,7 @@ pub fn poll_interval(seconds: f64) -> Result<Duration> {
 pub enum Table {
     /// A path, a URL, or a name in a catalog.
     Named(String),
-    /// `locate()` gives its metadata file and its stores' properties.
+    /// `locate()` gives its metadata file, its stores' properties, and those of a catalog that vended them.
     External { catalog: String, parts: Vec<String>, name: String, locate: Py<PyAny> },
 }
 
@@ -46,6 +46,8 @@ impl Table {
     }
 }
 
+type Properties = BTreeMap<String, String>;
+
 struct Locate(Py<PyAny>);
 
 #[async_trait]
@@ -53,9 +55,13 @@ impl ExternalTable for Locate {
     async fn locate(&self) -> Result<TableLocation> {
         Python::attach(|py| {
             let found = self.0.bind(py).call0().and_then(|found| found.extract());
-            let (file, properties): (String, BTreeMap<String, String>) =
+            let (file, properties, vendor): (String, Properties, Option<Properties>) =
                 found.map_err(|exception| from_python(py, exception))?;
-            Ok(TableLocation::new(file, properties))
+            let location = TableLocation::new(file, properties);
+            Ok(match vendor {
+                Some(catalog) => location.vended_by(catalog),
+                None => location,
+            })
         })
     }
 }

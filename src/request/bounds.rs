@@ -12,7 +12,7 @@ use super::history::{
 };
 use super::relative_time::relative_time;
 use crate::model::{Bound, Error, Steps, one_of};
-use crate::table::LoadedTable;
+use crate::table::{LoadedTable, Snapshot, Versions};
 
 /// Why a bound names no snapshot.
 pub(super) enum Unresolved {
@@ -43,7 +43,7 @@ pub(super) async fn resolve(table: &LoadedTable, bound: &Bound, steps: Steps) ->
         Bound::Open | Bound::ParentOf(_) => None,
         Bound::Named(name) => named(table, name, steps).await?,
         Bound::Sequence(number) => by_sequence_number(table, *number).await?,
-        Bound::Time(time) => as_of(table, *time).await?,
+        Bound::Time(time) => as_of(table, *time, steps).await?,
         Bound::CommittedBy(time) => committed_by(table, *time)?,
         Bound::Version(version) if (0..=table.last_sequence_number()).contains(version) => {
             by_sequence_number(table, *version).await?
@@ -86,7 +86,7 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
         return common_ancestor(table, one, resolve_boxed(table, side(other), steps).await?);
     }
     if let Some(time) = relative_time(text, Utc::now()) {
-        return as_of(table, time).await;
+        return as_of(table, time, steps).await;
     }
     if let Some((start, generations)) = text.rsplit_once('~')
         && let Some(start) = reference(start.trim())
@@ -102,7 +102,7 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
         return by_sequence_number(table, number.trim().parse().map_err(not_a_number)?).await;
     }
     match string_to_datetime(&Utc, text) {
-        Ok(time) => as_of(table, time).await,
+        Ok(time) => as_of(table, time, steps).await,
         Err(_) if text.is_empty() || text.starts_with(|c: char| c.is_ascii_digit()) => {
             Err(Unresolved::Invalid(
                 "is neither a snapshot id, a branch or tag, nor a time like '2024-01-31 12:00:00' \
@@ -160,17 +160,29 @@ async fn ancestor(
         }
         let child = id.ok_or_else(too_far)?;
         id = predecessor(table, child).await?;
-        let is_inside_commit = match table.lineage(Some(child)).next_tuple() {
-            Some((child, parent)) if steps == Steps::Commits => {
-                versions.is_inside_commit(parent, child).await?
-            }
-            _ => false,
-        };
-        if !is_inside_commit {
+        if steps == Steps::Snapshots
+            || !has_parent_inside_commit(table, &mut versions, child).await?
+        {
             generations -= 1;
         }
     }
     Err(too_far())
+}
+
+/// Whether `child` provably was written in one commit with its parent.
+async fn has_parent_inside_commit(
+    table: &LoadedTable,
+    versions: &mut Versions<'_>,
+    child: i64,
+) -> Result<bool, Error> {
+    let mut lineage = table.lineage(Some(child));
+    match (lineage.next(), lineage.next()) {
+        (Some(child), Some(parent)) => versions.is_inside_commit(parent, child).await,
+        (Some(child), None) if child.parent_snapshot_id.is_some() => {
+            versions.had_parent_inside_commit(child).await
+        }
+        _ => Ok(false),
+    }
 }
 
 /// The snapshot that `child` followed: its parent, or what a `CREATE OR REPLACE` replaced.
@@ -198,12 +210,17 @@ async fn by_sequence_number(table: &LoadedTable, number: i64) -> Resolved {
         )));
     }
     let main = table.lineage(table.metadata.current_snapshot_id).collect_vec();
-    let numbered = main.iter().filter(|snapshot| snapshot.sequence_number == number).collect_vec();
+    let has_number = |snapshot: &&Snapshot| snapshot.sequence_number == number;
+    let numbered = main.iter().copied().filter(has_number).collect_vec();
     match (&numbered[..], main.last()) {
         ([snapshot], _) => Ok(Some(snapshot.snapshot_id)),
         ([], None) if number == 0 => Ok(None),
         ([], Some(oldest)) if oldest.sequence_number.checked_sub(1) == Some(number) => {
             predecessor(table, oldest.snapshot_id).await
+        }
+        ([], _) if let Some(elsewhere) = table.snapshots().iter().find(has_number) => {
+            let id = elsewhere.snapshot_id;
+            Err(Unresolved::Invalid(format!("is not on main; name it by its snapshot id, {id}")))
         }
         ([], _) => Err(Unresolved::Expired(
             "is not the sequence number of a retained commit on main".to_owned(),
@@ -215,10 +232,22 @@ async fn by_sequence_number(table: &LoadedTable, number: i64) -> Resolved {
     }
 }
 
-async fn as_of(table: &LoadedTable, time: DateTime<Utc>) -> Resolved {
+async fn as_of(table: &LoadedTable, time: DateTime<Utc>, steps: Steps) -> Resolved {
     let (log, time_ms) = (&table.metadata.snapshot_log, time.timestamp_millis());
     match log.iter().rposition(|entry| entry.timestamp_ms <= time_ms) {
-        Some(at) if stayed_current(table, at, time_ms).await? => Ok(Some(log[at].snapshot_id)),
+        Some(at) if stayed_current(table, at, time_ms).await? => {
+            // PyIceberg logs the snapshots inside a transaction too, which no reader ever saw.
+            let (id, next) = (log[at].snapshot_id, log.get(at + 1));
+            let child = next.and_then(|next| table.snapshot(next.snapshot_id)).filter(|child| {
+                child.parent_snapshot_id == Some(id) && child.timestamp_ms > time_ms
+            });
+            match child {
+                Some(child) if steps == Steps::Commits && table.snapshot(id).is_some() => {
+                    ancestor(table, Some(child.snapshot_id), 1, steps).await
+                }
+                _ => Ok(Some(id)),
+            }
+        }
         Some(_) => Err(Unresolved::Expired("lies among commits that have expired".to_owned())),
         None if was_empty_before_log(table) => Ok(None),
         None => Err(Unresolved::Expired("is older than the retained history".to_owned())),

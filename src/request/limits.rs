@@ -11,6 +11,9 @@ use datafusion::error::Result as DataFusionResult;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, SetExpr, VisitMut, VisitorMut};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use itertools::Itertools;
 
 use crate::model::{Error, Result};
@@ -23,7 +26,7 @@ const LONG_CHAIN: usize = 32;
 fn too_deep() -> Error {
     Error::invalid(format!(
         "the SQL is nested past the limit of {MOST_LEVELS} levels, where each operator of a chain \
-         but OR is one, as is each UNION and JOIN; use IN or NOT IN, or group terms in parentheses"
+         but OR is one, as is each UNION, JOIN and CTE; use IN or NOT IN, or group terms in parentheses"
     ))
 }
 
@@ -38,12 +41,34 @@ pub(crate) fn parse_within_limits<T: Send>(
         let limit = MOST_BYTES >> 20;
         return Err(Error::invalid(format!("the SQL is over the limit of {limit} MiB")).into());
     }
+    if has_deep_chain(text) {
+        return Err(too_deep().into());
+    }
     std::thread::scope(|scope| {
         let parser = std::thread::Builder::new()
             .stack_size(STACK_BYTES + text.len() * STACK_BYTES_PER_BYTE)
             .spawn_scoped(scope, parse)
             .map_err(|error| Error::unavailable("cannot start a thread").caused_by(error))?;
         parser.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Whether `text` nests what no visitor sees, as in `EXPLAIN EXPLAIN …` or `int[][]…`.
+fn has_deep_chain(text: &str) -> bool {
+    // The parser reports what is no SQL.
+    let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
+    let (mut explains, mut dimensions) = (0, 0);
+    tokens.iter().any(|token| {
+        match token {
+            Token::Whitespace(_) | Token::RBracket | Token::Number(..) => {}
+            Token::LBracket => dimensions += 1,
+            Token::Word(word) => {
+                explains +=
+                    usize::from([Keyword::EXPLAIN, Keyword::DESCRIBE].contains(&word.keyword));
+            }
+            _ => (explains, dimensions) = (0, 0),
+        }
+        explains > LONG_CHAIN || dimensions > MOST_LEVELS
     })
 }
 
@@ -135,6 +160,14 @@ impl VisitorMut for Depth {
         self.ascend(plan_levels(query))
     }
 
+    fn pre_visit_table_factor(&mut self, _: &mut ast::TableFactor) -> ControlFlow<Error> {
+        self.descend(1)
+    }
+
+    fn post_visit_table_factor(&mut self, _: &mut ast::TableFactor) -> ControlFlow<Error> {
+        self.ascend(1)
+    }
+
     fn pre_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<Error> {
         if is_long_chain(&*expr) {
             *expr = balanced(std::mem::replace(expr, ast::Expr::value(ast::Value::Null)));
@@ -169,7 +202,7 @@ impl TreeNodeRewriter for Depth {
     }
 }
 
-/// The levels that the set operations and joins of `query` add to its plan.
+/// The levels that the set operations, joins, CTEs and pipe operators of `query` add to its plan.
 fn plan_levels(query: &ast::Query) -> usize {
     let (mut deepest, mut pending) = (0, vec![(&*query.body, 0)]);
     while let Some((body, mut levels)) = pending.pop() {
@@ -184,7 +217,8 @@ fn plan_levels(query: &ast::Query) -> usize {
         }
         deepest = deepest.max(levels);
     }
-    deepest
+    let ctes = query.with.as_ref().map_or(0, |with| with.cte_tables.len());
+    deepest + ctes + query.pipe_operators.len()
 }
 
 /// An expression, as it is parsed or planned, that may be an `OR`.

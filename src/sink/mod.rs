@@ -1,4 +1,6 @@
 //! Delivers a feed to a destination that owns its cursor.
+//!
+//! A new destination implements [`Sink`]. A new database for `sync` is an `Engine` in `database`.
 
 mod command;
 mod cursor_store;

@@ -80,7 +80,8 @@ impl LiveChangesExec {
                     FeedEvent::Start { cursor, .. } => feed.check_uuid(cursor.table_uuid.as_deref())?,
                     FeedEvent::Begin(step) if step.schema != schema => {
                         let problem = format!(
-                            "the schema changed under a query that follows the table; run it again from {}",
+                            "the schema changed under a query that follows the table ({}); run it again from {}",
+                            step.schema_changes.iter().format(", "),
                             step.base_snapshot_id.map_or("NULL".to_owned(), |id| format!("snapshot {id}"))
                         );
                         let error = Error::schema_changed(problem, step.cursor.schema_id, &step.schema_changes);

@@ -30,7 +30,8 @@ use std::sync::Arc;
 use datafusion::common::SchemaError;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::FunctionRegistry;
-use datafusion::logical_expr::ScalarUDF;
+use datafusion::logical_expr::{DdlStatement, LogicalPlan, ScalarUDF};
+use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::prelude::{DataFrame, SessionContext};
 
 #[cfg(feature = "proto")]
@@ -116,6 +117,11 @@ pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
     let tables = Arc::<QueryTables>::default();
     let planning = tables.clone().during(async move { state.statement_to_plan(statement).await });
     let plan = blocking::off_runtime(planning).await?.map_err(with_advice)?;
+    if let LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) = &plan
+        && ctx.state().create_physical_plan(&create.input).await?.boundedness().is_unbounded()
+    {
+        return Err(unbuffered::never_finishes("CREATE TABLE").into());
+    }
     let (mut state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
     state.config_mut().set_extension(tables);
     Ok(DataFrame::new(state, plan))
@@ -130,6 +136,13 @@ fn with_advice(error: DataFusionError) -> DataFusionError {
     {
         let problem = format!("there is no column `{}`; {advice}", field.flat_name());
         return Error::invalid(problem).caused_by(error).into();
+    }
+    // DataFusion does not say what fields the struct has.
+    if let DataFusionError::Plan(problem) = error.find_root()
+        && problem.ends_with("not found in struct")
+    {
+        let advice = "if its name has capitals, quote it, as in after.\"Name\"";
+        return Error::invalid(format!("{problem}; {advice}")).caused_by(error).into();
     }
     error
 }

@@ -13,6 +13,7 @@ use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::check_finiteness_requirements;
+use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -65,13 +66,11 @@ fn unbuffered(
     // DataFusion's own refusal prints the whole operator's internals.
     if check_finiteness_requirements(plan.as_ref(), &config.optimizer).is_err()
         || plan.downcast_ref().is_some_and(gives_rows_only_at_end)
+        || plan
+            .downcast_ref()
+            .is_some_and(|analyze: &AnalyzeExec| analyze.input().boundedness().is_unbounded())
     {
-        return Err(Error::invalid(format!(
-            "the query would never finish: its {} is pipeline breaking, and a feed with \
-             `follow => true` has no end; drop `follow`, or what waits for the end",
-            plan.name()
-        ))
-        .into());
+        return Err(never_finishes(plan.name()).into());
     }
     if let Some(filter) = plan.downcast_ref::<FilterExec>() {
         return Ok(Transformed::yes(Arc::new(filter.with_batch_size(1)?)));
@@ -92,9 +91,17 @@ fn unbuffered(
     plan.with_new_children(children).map(Transformed::yes)
 }
 
-/// DataFusion lets these pass, though they give their left rows only when the right side has ended.
+pub(super) fn never_finishes(operator: &str) -> Error {
+    Error::invalid(format!(
+        "the query would never finish: its {operator} is pipeline breaking, and a feed with \
+         `follow => true` has no end; drop `follow`, or what waits for the end"
+    ))
+}
+
+/// DataFusion lets these pass, though they give some left rows only when the right side has ended.
 fn gives_rows_only_at_end(join: &HashJoinExec) -> bool {
-    matches!(join.join_type(), JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark)
+    use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
+    matches!(join.join_type(), Left | Full | LeftSemi | LeftAnti | LeftMark)
         && join.right().boundedness().is_unbounded()
 }
 

@@ -122,9 +122,13 @@ fn parse_path(text: &str) -> Result<VariantPath<'_>, Error> {
         Some(rest) if rest.is_empty() || rest.starts_with('[') => rest,
         _ => text.strip_prefix("$.").unwrap_or(text),
     };
-    VariantPath::try_from(steps).map_err(|error| {
-        Error::invalid(format!("`{text}` is not a path like `$.a[0]['b.c']`")).caused_by(error)
-    })
+    let invalid = || Error::invalid(format!("`{text}` is not a path like `$.a[0]['b.c']`"));
+    // The library would take a wildcard, or the quotes round a name, for a name that is not there.
+    let dotted = steps.split('[').next().unwrap_or_default();
+    if dotted.split('.').any(|name| name == "*" || name.starts_with(['"', '\''])) {
+        return Err(invalid());
+    }
+    VariantPath::try_from(steps).map_err(|error| invalid().caused_by(error))
 }
 
 /// A type by its name in Iceberg, or its usual one in SQL.

@@ -33,8 +33,9 @@ impl ScopedStores {
         ScopedStores(Source::Fixed(scopes))
     }
 
-    pub fn vended(first: Scopes, vendor: Box<dyn Vendor>) -> Self {
-        ScopedStores(Source::Vended { scopes: Renewing::new(Some(Arc::new(first))), vendor })
+    /// Without `first`, the first request asks `vendor`.
+    pub fn vended(first: Option<Scopes>, vendor: Box<dyn Vendor>) -> Self {
+        ScopedStores(Source::Vended { scopes: Renewing::new(first.map(Arc::new)), vendor })
     }
 
     /// Makes `request`, and once more with new credentials if the store may have refused these.

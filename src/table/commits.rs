@@ -11,13 +11,13 @@
 //! A log holds only the latest versions, so it is followed back through the files that it names,
 //! as far as a question needs. Where it ends, each snapshot counts as a commit.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
 
 use super::loaded::LoadedTable;
-use super::metadata::{MetadataLog, MetadataVersion, Snapshot};
+use super::metadata::{LoggedSnapshot, MetadataLog, MetadataVersion, Snapshot};
 use crate::model::{Error, Result};
 
 impl LoadedTable {
@@ -56,8 +56,8 @@ impl LoadedTable {
 /// The times at which the earlier versions of a table's metadata were written.
 pub(crate) struct Versions<'a> {
     table: &'a LoadedTable,
-    /// Every version from the first of these on.
-    times: BTreeSet<i64>,
+    /// Every version from the first of these on, by its time.
+    known: BTreeMap<i64, MetadataVersion>,
     /// The oldest known version, unless its own log has been asked for.
     oldest: Option<MetadataVersion>,
     /// The files that were followed, which ends a cycle in damaged metadata.
@@ -67,7 +67,7 @@ pub(crate) struct Versions<'a> {
 impl<'a> Versions<'a> {
     fn of(table: &'a LoadedTable) -> Self {
         let mut versions =
-            Self { table, times: BTreeSet::new(), oldest: None, followed: HashSet::new() };
+            Self { table, known: BTreeMap::new(), oldest: None, followed: HashSet::new() };
         versions.add(&table.metadata.metadata_log);
         versions
     }
@@ -86,21 +86,48 @@ impl<'a> Versions<'a> {
     /// Whether provably no earlier version was written from `start` to `end`, both inclusive.
     pub async fn has_none_in(&mut self, start: i64, end: i64) -> Result<bool> {
         loop {
-            if self.times.range(start..).next().is_some_and(|time| *time <= end) {
+            if self.known.range(start..).next().is_some_and(|(time, _)| *time <= end) {
                 return Ok(false);
             }
-            if self.times.first().is_some_and(|first| *first < start) {
+            if self.last_before(start).is_some() {
                 return Ok(true);
             }
-            let Some(oldest) = self.oldest.take() else { return Ok(false) };
-            if let Some(log) = self.log_of(&oldest).await? {
-                self.add(&log.versions);
+            if !self.follow_back().await? {
+                return Ok(false);
             }
         }
     }
 
+    /// Whether the expired parent of `child` provably was written in one commit with it: the version
+    /// before `child` lacks it.
+    pub async fn had_parent_inside_commit(&mut self, child: &Snapshot) -> Result<bool> {
+        while self.last_before(child.timestamp_ms).is_none() && self.follow_back().await? {}
+        let Some(before) = self.last_before(child.timestamp_ms) else { return Ok(false) };
+        let is_parent =
+            |snapshot: &LoggedSnapshot| Some(snapshot.snapshot_id) == child.parent_snapshot_id;
+        Ok(self
+            .log_of(before)
+            .await?
+            .is_some_and(|log| !log.snapshots.iter().flatten().any(is_parent)))
+    }
+
+    fn last_before(&self, time_ms: i64) -> Option<&MetadataVersion> {
+        self.known.range(..time_ms).next_back().map(|(_, version)| version)
+    }
+
+    /// Learns of older versions. False once the log has ended.
+    async fn follow_back(&mut self) -> Result<bool> {
+        let Some(oldest) = self.oldest.take() else { return Ok(false) };
+        if let Some(log) = self.log_of(&oldest).await? {
+            self.add(&log.versions);
+        }
+        Ok(true)
+    }
+
     fn add(&mut self, log: &[MetadataVersion]) {
-        self.times.extend(log.iter().map(|version| version.timestamp_ms));
+        for version in log.iter().rev() {
+            self.known.entry(version.timestamp_ms).or_insert_with(|| version.clone());
+        }
         self.oldest =
             log.first().filter(|first| self.followed.insert(first.metadata_file.clone())).cloned();
     }

@@ -7,54 +7,17 @@
 use std::sync::Arc;
 
 use super::avro::{AvroType, BlockSize, Container, Cursor, Decoded, Records, ids};
+use super::manifest::read_manifest;
+use super::manifest_file::{ManifestFile, PartitionSummary};
 use super::{LoadedTable, Snapshot};
 use crate::model::{Error, Result, Value};
 use crate::storage::Files;
 
+const TOTAL_FILES: [&str; 2] = ["total-data-files", "total-delete-files"];
+const ADDED_FILES: [&str; 2] = ["added-data-files", "added-delete-files"];
+const REMOVED_FILES: [&str; 2] = ["deleted-data-files", "removed-delete-files"];
+
 pub(crate) type ManifestList = Arc<Vec<Arc<ManifestFile>>>;
-
-/// A manifest, as a manifest list describes it.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ManifestFile {
-    pub path: String,
-    pub length: Option<u64>,
-    /// `None` only for v1 snapshots that name their manifests directly.
-    pub spec_id: Option<i32>,
-    pub holds_deletes: bool,
-    /// No live file in it is newer than this.
-    pub sequence_number: i64,
-    /// No live file in it is older than this.
-    pub min_sequence_number: i64,
-    pub added_by: Option<i64>,
-    pub live_files: Option<u64>,
-    pub first_row_id: Option<i64>,
-    pub partitions: Vec<PartitionSummary>,
-    /// Stands for the manifest less the files that this snapshot added.
-    pub undoing: Option<i64>,
-}
-
-/// The values of one partition field in a manifest.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct PartitionSummary {
-    pub contains_null: bool,
-    pub lower: Option<Box<[u8]>>,
-    pub upper: Option<Box<[u8]>>,
-}
-
-impl ManifestFile {
-    /// Equal for two entries exactly when they stand for the same files with the same inherited values.
-    pub fn identity(&self) -> (&str, i64, Option<i64>, Option<i64>) {
-        (&self.path, self.sequence_number, self.first_row_id, self.undoing)
-    }
-
-    fn memory_size(&self) -> usize {
-        let bounds =
-            self.partitions.iter().flat_map(|summary| [&summary.lower, &summary.upper]).flatten();
-        let summaries =
-            size_of_val(&self.partitions[..]) + bounds.map(|bound| bound.len() + 16).sum::<usize>();
-        size_of::<Self>() + 64 + self.path.len() + summaries
-    }
-}
 
 impl LoadedTable {
     /// The manifests of one of this table's snapshots.
@@ -72,10 +35,11 @@ impl LoadedTable {
         };
         let load = async {
             let list = StoredList::read(files, location).await?;
-            let total = sum_of(snapshot, &["total-data-files", "total-delete-files"]);
+            let total = list.expected_files(self, snapshot).await?;
             if let Some(listed) = list.live_files()
                 && listed < total
                 && !list.is_whole(self, snapshot).await?
+                && list.count_entries(self).await? < total
             {
                 return Err(files.corrupt(
                     location,
@@ -113,6 +77,31 @@ impl StoredList {
 
     fn live_files(&self) -> Option<i128> {
         self.manifests.iter().map(|manifest| manifest.live_files.map(i128::from)).sum()
+    }
+
+    /// The summary's totals. Without them, a list that may be cut is held to its commit's own counts.
+    async fn expected_files(&self, table: &LoadedTable, snapshot: &Snapshot) -> Result<i128> {
+        let has_own_counts = sum_of(snapshot, &ADDED_FILES) + sum_of(snapshot, &REMOVED_FILES) > 0;
+        if snapshot.summary(TOTAL_FILES[0]).is_some()
+            || !has_own_counts
+            || self.ends_in_a_short_block()
+        {
+            return Ok(sum_of(snapshot, &TOTAL_FILES));
+        }
+        let before = match snapshot.parent_snapshot_id.and_then(|id| table.snapshot(id)) {
+            Some(parent) => live_files_of(&table.files, parent).await?,
+            None => None,
+        };
+        Ok(before.unwrap_or(0) + growth(snapshot))
+    }
+
+    /// The live files in its manifests, whatever it counts.
+    async fn count_entries(&self, table: &LoadedTable) -> Result<i128> {
+        let mut count = 0;
+        for manifest in &self.manifests {
+            count += read_manifest(&table.files, &table.metadata, manifest).await?.len() as i128;
+        }
+        Ok(count)
     }
 
     /// Whether the commit that leads to this list, or one that leads on from it, adds up.
@@ -160,8 +149,7 @@ async fn live_files_of(files: &Files, snapshot: &Snapshot) -> Result<Option<i128
 
 /// How many more files than its parent a snapshot has, by its own counts.
 fn growth(snapshot: &Snapshot) -> i128 {
-    sum_of(snapshot, &["added-data-files", "added-delete-files"])
-        - sum_of(snapshot, &["deleted-data-files", "removed-delete-files"])
+    sum_of(snapshot, &ADDED_FILES) - sum_of(snapshot, &REMOVED_FILES)
 }
 
 /// Writers leave a count of 0 out of the summary.
@@ -181,6 +169,7 @@ fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> 
             ids::ADDED_SNAPSHOT_ID => manifest.added_by = cursor.integer(kind)?,
             ids::ADDED_FILES => added = cursor.quantity(kind)?,
             ids::EXISTING_FILES => existing = cursor.quantity(kind)?,
+            ids::DELETED_FILES => manifest.records_removals = cursor.quantity(kind)? > Some(0),
             ids::PARTITIONS => manifest.partitions = cursor.list(kind, partition_summary)?,
             ids::MANIFEST_SEQUENCE_NUMBER => {
                 manifest.sequence_number = cursor.integer(kind)?.unwrap_or(0)

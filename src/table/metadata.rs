@@ -9,7 +9,8 @@ use std::io::Read;
 
 use flate2::read::GzDecoder;
 use iceberg::spec::{SchemaRef, Transform};
-use serde::{Deserialize, Serialize};
+use itertools::Itertools;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
@@ -33,7 +34,7 @@ pub struct Snapshot {
     /// The snapshot that this one follows. It may have expired.
     pub parent_snapshot_id: Option<i64>,
     /// Grows with each commit; 0 in format v1.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_zero")]
     pub sequence_number: i64,
     /// The commit time, in milliseconds since the Unix epoch.
     pub timestamp_ms: i64,
@@ -44,6 +45,10 @@ pub struct Snapshot {
     pub(crate) manifests: Option<Vec<String>>,
     pub(crate) key_id: Option<String>,
     summary: Option<BTreeMap<Box<str>, Json>>,
+}
+
+fn null_as_zero<'de, D: Deserializer<'de>>(json: D) -> Result<i64, D::Error> {
+    Ok(Option::deserialize(json)?.unwrap_or(0))
 }
 
 impl Snapshot {
@@ -153,6 +158,7 @@ struct SpecJson {
 struct PartitionFieldJson {
     field_id: Option<i32>,
     source_id: Option<i32>,
+    source_ids: Option<Vec<i32>>,
     transform: String,
 }
 
@@ -171,6 +177,13 @@ pub(super) struct MetadataLog {
     pub uuid: Option<String>,
     #[serde(rename = "metadata-log", default)]
     pub versions: Vec<MetadataVersion>,
+    pub snapshots: Option<Vec<LoggedSnapshot>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) struct LoggedSnapshot {
+    pub snapshot_id: i64,
 }
 
 impl MetadataLog {
@@ -179,7 +192,8 @@ impl MetadataLog {
         let log: Self = serde_json::from_slice(&unpacked(location, bytes)?)
             .map_err(|error| Error::corrupt(location, &error).caused_by(error))?;
         let size = |version: &MetadataVersion| size_of_val(version) + version.metadata_file.len();
-        let size = log.versions.iter().map(size).sum();
+        let size = log.versions.iter().map(size).sum::<usize>()
+            + log.snapshots.as_deref().map_or(0, size_of_val);
         Ok((log, size))
     }
 }
@@ -305,7 +319,7 @@ fn id_of(schema: &RawValue) -> Option<i32> {
 fn read_schema(location: &str, schema: &RawValue, properties: Properties) -> Result<SchemaRef> {
     // The text is valid JSON, so this fails on its depth. A struct takes three levels.
     let json = serde_json::from_str(schema.get()).map_err(|error| {
-        let problem = "a schema is nested past the limit of 127 levels of JSON, or 41 structs; \
+        let problem = "a schema is over the limit of 40 levels of nesting; \
                        end the window at a snapshot with another schema";
         Error::unsupported(problem).caused_by(error)
     })?;
@@ -320,8 +334,8 @@ fn partition_fields(stored: Vec<PartitionFieldJson>) -> Vec<PartitionField> {
     // Format v1 may leave the ids out; they then count from 1000.
     let field = |(field, implied_id): (PartitionFieldJson, i32)| PartitionField {
         field_id: field.field_id.unwrap_or(implied_id),
-        source_id: field.source_id,
-        transform: field.transform.parse().unwrap_or(Transform::Unknown),
+        source_id: field.source_id.or(field.source_ids.into_iter().flatten().exactly_one().ok()),
+        transform: field.transform.to_lowercase().parse().unwrap_or(Transform::Unknown),
     };
     stored.into_iter().zip(1000..).map(field).collect()
 }

@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 40;
 const MAX_TYPES: usize = 100_000;
 /// The keys of a field or type under which further types lie.
 const NESTING_KEYS: [&str; 5] = ["type", "fields", "element", "key", "value"];
-const DEFAULT_KEYS: [&str; 2] = ["initial-default", "write-default"];
+const DEFAULT_KEY: &str = "initial-default";
 
 const RESERVED_SUFFIX: &str = " (reserved by Iceberg)";
 
@@ -77,6 +77,11 @@ pub(super) fn parse_schema(
 /// Replaces the types within `field` that `iceberg` cannot describe. The error is the name of
 /// one that nothing stands in for.
 fn use_stand_ins(field: &mut Json, properties: Properties) -> Result<(), String> {
+    if let Some(parts) = field.as_object_mut() {
+        // No read needs it, so its spelling must not matter.
+        parts.remove("write-default");
+        parts.entry("required").or_insert(false.into());
+    }
     let mut notes = SpatialNotes::default();
     replace_type(field, "type", "id", &mut notes, properties)?;
     if !notes.0.is_empty() {
@@ -130,7 +135,7 @@ impl Extent {
     fn add(&mut self, kind: &Json, depth: usize) {
         self.depth = self.depth.max(depth);
         for field in kind["fields"].as_array().into_iter().flatten() {
-            self.has_defaults |= DEFAULT_KEYS.iter().any(|key| !field[key].is_null());
+            self.has_defaults |= !field[DEFAULT_KEY].is_null();
             self.types += 1;
             self.add(&field["type"], depth + 1);
         }
@@ -141,16 +146,14 @@ impl Extent {
     }
 }
 
-/// Rewrites the times in the defaults of a field or type in the one spelling that `iceberg` parses.
+/// Rewrites the times and decimals in the defaults of a field or type in the one spelling that `iceberg` parses.
 fn respell_defaults(json: &mut Json) {
     match json {
         Json::Array(fields) => fields.iter_mut().for_each(respell_defaults),
         Json::Object(parts) => {
-            for key in DEFAULT_KEYS {
-                if let Some(mut default) = parts.remove(key) {
-                    respell(&mut default, parts.get("type").unwrap_or(&Json::Null));
-                    parts.insert(key.to_owned(), default);
-                }
+            if let Some(mut default) = parts.remove(DEFAULT_KEY) {
+                respell(&mut default, parts.get("type").unwrap_or(&Json::Null));
+                parts.insert(DEFAULT_KEY.to_owned(), default);
             }
             let nested = parts.iter_mut().filter(|(key, _)| NESTING_KEYS.contains(&key.as_str()));
             nested.for_each(|(_, part)| respell_defaults(part));
@@ -159,13 +162,20 @@ fn respell_defaults(json: &mut Json) {
     }
 }
 
-/// Respells the times in a `value` of the type `kind`.
+/// Respells a `value` of the type `kind`.
 fn respell(value: &mut Json, kind: &Json) {
     match value {
         Json::String(text) => {
             if let Some(usual) = kind.as_str().and_then(|kind| usual_spelling(text, kind)) {
                 *text = usual;
             }
+        }
+        // A longer number has been rounded on its way here.
+        Json::Number(number)
+            if kind.as_str().is_some_and(|kind| kind.starts_with("decimal"))
+                && number.to_string().len() <= f64::DIGITS as usize =>
+        {
+            *value = number.to_string().into();
         }
         Json::Array(items) => items.iter_mut().for_each(|item| respell(item, &kind["element"])),
         Json::Object(map) if kind["type"] == "map" => {
@@ -193,6 +203,7 @@ fn usual_spelling(text: &str, kind: &str) -> Option<String> {
             .find_map(|clock| NaiveTime::parse_from_str(text, clock).ok())?
             .format("%H:%M:%S%.f"),
         "timestamp" | "timestamp_ns" => {
+            let text = text.strip_suffix('Z').unwrap_or(text);
             let parse =
                 |clock| NaiveDateTime::parse_from_str(text, &format!("%Y-%m-%dT{clock}")).ok();
             clocks.find_map(parse)?.format("%Y-%m-%dT%H:%M:%S%.f")
@@ -228,10 +239,20 @@ mod tests {
             (json!("timestamp_ns"), json!("2017-11-16T22:31:00"), json!("2017-11-16T22:31")),
             (json!("timestamptz"), utc.clone(), json!("2017-11-16T22:31Z")),
             (json!("timestamptz"), utc, json!("2017-11-16T23:31:00.000+01:00")),
+            (json!("timestamp"), json!("2017-11-16T22:31:00"), json!("2017-11-16T22:31:00Z")),
+            (json!("decimal(9, 2)"), json!("14.25"), json!(14.25)),
             (record, json!({"2": "22:31:00"}), json!({"2": "22:31"})),
         ] {
             assert_eq!(with_column(&kind, &other).unwrap(), with_column(&kind, &usual).unwrap());
         }
+    }
+
+    #[test]
+    fn what_no_read_needs_may_be_missing_or_misspelt() {
+        let field = json!({"id": 1, "name": "a", "type": "double", "write-default": "Infinity"});
+        let schema = json!({"type": "struct", "schema-id": 0, "fields": [field]});
+        let plain = with_column(&json!("double"), &Json::Null).unwrap();
+        assert_eq!(parse_schema("metadata.json", schema, &|_| None).unwrap(), plain);
     }
 
     #[test]

@@ -82,6 +82,42 @@ async fn an_expired_from_may_be_followed_by_a_transaction() {
 }
 
 #[tokio::test]
+async fn no_bound_lands_inside_a_transaction() {
+    let mut table = appends(2, 2);
+    overwrite(&mut table, 2..4);
+    let (between, commit) = ("'2024-01-01 00:00:03.5'", ["0 DELETE 1", "0 INSERT 3"]);
+    assert_eq!(changed(&table, between).await, commit);
+    assert_eq!(changed(&table, &format!("NULL, {between}")).await, ["0 INSERT 1", "1 INSERT 2"]);
+    table.expire(1);
+    assert!(matches!(refusal(&table, "'main~1'").await, Error::NeedsFullReload(_)));
+    append(&mut table, 4);
+    table.expire(1);
+    assert_eq!(changed(&table, "'main~1'").await, ["0 INSERT 4"]);
+}
+
+#[tokio::test]
+async fn a_label_alone_does_not_stand_in_for_an_expired_from() {
+    for (operation, options) in [("append", ""), ("replace", ", compactions => 'trust'")] {
+        let mut table = appends(2, 1);
+        let from = table.head().unwrap();
+        table.commit_as(Some(operation), |commit| commit.remove_files(|_| true));
+        table.expire(1);
+        table.publish_edited(|metadata| {
+            metadata["snapshots"][0]["summary"]["deleted-data-files"] = json!("1");
+        });
+        let error = refusal(&table, &format!("{from}{options}")).await;
+        assert!(matches!(error, Error::NeedsFullReload(_)), "{operation}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn a_sequence_number_off_main_is_a_mistake_and_no_reason_to_reload() {
+    let mut table = appends(2, 2);
+    table.rollback(table.snapshot_ids()[0]);
+    assert!(matches!(refusal(&table, "'seq:2'").await, Error::InvalidRequest(_)));
+}
+
+#[tokio::test]
 async fn a_bound_in_a_hole_is_refused() {
     for version in [1, 2] {
         let mut table = appends(version, 5);
@@ -240,6 +276,10 @@ async fn long_chains_work_or_name_a_limit() {
     for query in [
         format!("SELECT 1{}", "+1".repeat(200_000)),
         format!("SELECT 1{}", " UNION ALL SELECT 1".repeat(5_000)),
+        format!("{}SELECT 1", "EXPLAIN ".repeat(2_000)),
+        format!("SELECT NULL::int{}", "[]".repeat(20_000)),
+        format!("SELECT * FROM t{}", " PIVOT (sum(a) FOR b IN (1))".repeat(2_000)),
+        format!("WITH t AS (SELECT 1){} SELECT 1", ", t AS (SELECT * FROM t)".repeat(3_000)),
         format!("SELECT '{}'", "a".repeat(5 << 20)),
     ] {
         assert!(feed_error(&ctx, &query).await.to_string().contains("the limit of"));

@@ -50,11 +50,31 @@ def output_of(command: list[str]) -> str:
     return done.stdout
 
 
+class QuietHandler(BaseHTTPRequestHandler):
+    def handle(self) -> None:
+        # A reader that was interrupted has gone.
+        with suppress(ConnectionError):
+            super().handle()
+
+    def log_message(self, format: str, *_: Any) -> None:
+        pass
+
+
+@contextmanager
+def serving(handler: type[QuietHandler]) -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @contextmanager
 def s3_server(folder: Path, status_for: Callable[[str], int] = lambda _: 200) -> Iterator[dict[str, str]]:
     """Serves `folder` as a bucket, to the key that it yields among its properties. `status_for` injects faults."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self) -> None:
             file = folder / unquote(self.path).split("/", 2)[2]
             status = status_for(self.path) if "Credential=test-key/" in self.headers.get("Authorization", "") else 403
@@ -79,22 +99,10 @@ def s3_server(folder: Path, status_for: Callable[[str], int] = lambda _: 200) ->
 
         do_HEAD = do_GET
 
-        def handle(self) -> None:
-            # A reader that was interrupted has gone.
-            with suppress(ConnectionError):
-                super().handle()
-
-        def log_message(self, format: str, *_: Any) -> None:
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield {
-                "s3.endpoint": f"http://127.0.0.1:{server.server_port}",
-                "s3.region": "us-east-1",
-                "s3.access-key-id": "test-key",
-                "s3.secret-access-key": "test-secret",
-            }
-        finally:
-            server.shutdown()
+    with serving(Handler) as url:
+        yield {
+            "s3.endpoint": url,
+            "s3.region": "us-east-1",
+            "s3.access-key-id": "test-key",
+            "s3.secret-access-key": "test-secret",
+        }

@@ -161,6 +161,7 @@ def test_events(orders: Table) -> None:
         ({"key": [1]}, TypeError, "key must be"),
         ({"start": -timedelta(days=1)}, ic.InvalidRequest, "drop the sign"),
         ({"start": timedelta.max}, ic.InvalidRequest, "out of range"),
+        ({"start": datetime.min}, ic.InvalidRequest, "out of range"),
         ({"start": "mian"}, ic.InvalidRequest, "mian"),
         ({"start": "main", "end": "main~1"}, ic.InvalidRequest, "reversed"),
         ({"key": "idd"}, ic.InvalidRequest, "did you mean `id`"),

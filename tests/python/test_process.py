@@ -104,6 +104,34 @@ def test_a_forked_child_works_or_says_why_not() -> None:
     assert output_of(python(script, COPY_ON_WRITE)).splitlines() == ["4", "refused", "refused", "refused", "4 6"]
 
 
+def test_only_its_opener_unlocks_a_cursor_file(tmp_path: Path) -> None:
+    script = """
+        import os, sys
+        import iceberg_changes as ic
+
+        def is_locked():
+            try:
+                ic.follow(sys.argv[1], cursor=sys.argv[2]).close()
+            except ic.InvalidRequest as error:
+                return "in use" in str(error)
+            return False
+
+        steps = ic.follow(sys.argv[1], cursor=sys.argv[2])
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        print(is_locked(), flush=True)
+        reading, writing = os.pipe()
+        if os.fork() == 0:
+            os.close(writing)
+            os.read(reading, 1)
+            os._exit(0)
+        steps.close()
+        print(is_locked())
+    """
+    assert output_of(python(script, COPY_ON_WRITE, tmp_path / "cursor.json")).split() == ["True", "False"]
+
+
 def test_the_interpreter_exits_while_a_thread_follows() -> None:
     script = """
         import sys, threading, time

@@ -51,10 +51,11 @@ impl RestCatalog {
         if config.error.is_some() {
             return Err(session.http.failed(&answer));
         }
-        settings.properties = Properties::from(config.defaults)
-            .with_sets_of(&settings.properties)
-            .with_sets_of(&config.overrides.into());
-        let session = Arc::new(session.updated(settings).await?);
+        let (defaults, overrides) = (Properties::from(config.defaults), config.overrides.into());
+        let of_stores = defaults.with_sets_of(&settings.properties).with_sets_of(&overrides);
+        // Keys for S3 must not displace those that sign for the catalog.
+        settings.properties = defaults.with(settings.properties.iter().chain(overrides.iter()));
+        let session = Arc::new(session.updated(settings, of_stores).await?);
         Ok(RestCatalog { session, stores: Mutex::default() })
     }
 
@@ -69,6 +70,14 @@ impl RestCatalog {
             path.extend(utf8_percent_encode(part, ESCAPED));
         }
         url(&self.session.http.settings, &path)
+    }
+
+    fn table_url(&self, table: &TableIdent) -> Result<Url> {
+        self.namespaces_url(&[&self.joined(table.namespace()), "tables", table.name()])
+    }
+
+    pub(super) fn vendor_of(&self, table: &TableIdent) -> Result<TableVendor> {
+        Ok(TableVendor { session: self.session.clone(), table_url: self.table_url(table)? })
     }
 
     fn joined(&self, namespace: &NamespaceIdent) -> String {
@@ -122,8 +131,7 @@ impl RestCatalog {
 #[async_trait]
 impl Locator for RestCatalog {
     async fn locate(&self, table: &TableIdent, last: Option<&Entry>) -> Result<Option<Entry>> {
-        let url =
-            self.namespaces_url(&[&self.joined(table.namespace()), "tables", table.name()])?;
+        let url = self.table_url(table)?;
         let tag = last.and_then(|last| last.tag.as_ref());
         let tag = tag.filter(|tag| tag.usable_until.is_none_or(|until| Utc::now() < until));
         let condition = tag.and_then(|tag| Some((IF_NONE_MATCH, tag.e_tag.parse().ok()?)));

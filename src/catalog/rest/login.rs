@@ -117,7 +117,11 @@ impl Method {
         match kind.as_deref() {
             Some("basic") => Ok(Method::Basic(UserAndPassword {
                 user: required("basic.username")?,
-                password: required("basic.password")?,
+                // An API key may be the user, with an empty password.
+                password: match properties.iter().any(|pair| pair == ("auth.basic.password", "")) {
+                    true => String::new(),
+                    false => required("basic.password")?,
+                },
             })),
             // Iceberg Java's `oauth2` is `credential` or `token`.
             Some("oauth2") if properties.iter().any(|(key, _)| key.starts_with("auth.oauth2.")) => {

@@ -1,6 +1,7 @@
 //! The REST catalog: its handshake, loading a table, listing, and access to the table's files.
 
 mod client;
+mod lazy_vendor;
 mod login;
 mod responses;
 mod session;
@@ -8,3 +9,4 @@ mod signer;
 mod vending;
 
 pub(super) use client::RestCatalog;
+pub(super) use lazy_vendor::renewed_stores;

@@ -11,9 +11,12 @@ use crate::catalog::settings::Settings;
 #[cfg(feature = "aws")]
 use crate::catalog::sigv4::Sigv4;
 use crate::model::Result;
+use crate::storage::Properties;
 
 pub(super) struct Session {
     pub http: Http,
+    /// What a table's own settings for its stores go on top of.
+    pub store_properties: Properties,
     login: Login,
     #[cfg(feature = "aws")]
     sigv4: Option<Sigv4>,
@@ -22,16 +25,16 @@ pub(super) struct Session {
 impl Session {
     pub async fn new(settings: Settings) -> Result<Self> {
         let login = Login::new(&settings)?;
-        Session::with(Http::new(settings)?, login).await
+        Session::with(Http::new(settings)?, login, Properties::default()).await
     }
 
     /// This session with other settings, and with its token if they ask for the same.
-    pub async fn updated(self, settings: Settings) -> Result<Self> {
+    pub async fn updated(self, settings: Settings, store_properties: Properties) -> Result<Self> {
         let login = self.login.updated(&settings)?;
-        Session::with(Http { settings, ..self.http }, login).await
+        Session::with(Http { settings, ..self.http }, login, store_properties).await
     }
 
-    async fn with(http: Http, login: Login) -> Result<Self> {
+    async fn with(http: Http, login: Login, store_properties: Properties) -> Result<Self> {
         let (settings, properties) = (&http.settings, &http.settings.properties);
         let kind = properties.first_of(&["auth.type", "rest.auth.type"]);
         let is_signed = properties.flag("rest.sigv4-enabled") == Some(true)
@@ -48,6 +51,7 @@ impl Session {
                 None
             },
             http,
+            store_properties,
             login,
         })
     }

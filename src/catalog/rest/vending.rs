@@ -24,7 +24,7 @@ pub(super) struct StoreSettings {
 impl StoreSettings {
     pub fn new(session: &Session, loaded: TableResponse) -> Self {
         let config = Properties::from(loaded.config);
-        let general = session.http.settings.properties.with_sets_of(&config);
+        let general = session.store_properties.with_sets_of(&config);
         let by_prefix: Vec<_> = (loaded.storage_credentials.into_iter().flatten())
             .map(|vended| (vended.prefix, general.with_sets_of(&vended.config.into())))
             .collect();
@@ -52,7 +52,7 @@ impl TableVendor {
     pub fn stores(self, settings: &StoreSettings) -> Result<ScopedStores> {
         let scopes = self.scopes(settings)?;
         if settings.has_vended || settings.signing.is_some() {
-            return Ok(ScopedStores::vended(scopes, Box::new(self)));
+            return Ok(ScopedStores::vended(Some(scopes), Box::new(self)));
         }
         Ok(ScopedStores::fixed(scopes))
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::sqlite::SqliteConnectOptions;
 use url::form_urlencoded;
 
@@ -25,7 +25,12 @@ impl Address {
         let (scheme, rest) = jdbc.unwrap_or(uri).split_once(':').unwrap_or_default();
         let given =
             properties.iter().filter_map(|(key, value)| Some((key.strip_prefix("jdbc.")?, value)));
-        let parameters = given.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        // A configuration's keys come in lower case.
+        let spelled = |key: &str| {
+            let mut known = ["currentSchema", "ApplicationName"].into_iter();
+            known.find(|name| name.eq_ignore_ascii_case(key)).unwrap_or(key).to_owned()
+        };
+        let parameters = given.map(|(key, value)| (spelled(key), value.to_owned())).collect();
         match scheme.split_once('+').map_or(scheme, |(dialect, _driver)| dialect) {
             "sqlite" => Ok(Address::Sqlite(sqlite(rest, jdbc.is_some(), parameters)?.into())),
             "postgresql" | "postgres" => Ok(Address::Postgres(postgres(rest, parameters)?.into())),
@@ -98,6 +103,8 @@ fn postgres(rest: &str, mut parameters: Parameters) -> Result<PgConnectOptions, 
         "sslcert",
         "sslkey",
     ];
+    const IGNORED_SAFEGUARDS: [&str; 5] =
+        ["channel_binding", "gssencmode", "require_auth", "sslcrl", "target_session_attrs"];
     let mut in_uri = Parameters::new();
     let database = match rest.strip_prefix("//") {
         Some(rest) => {
@@ -117,6 +124,16 @@ fn postgres(rest: &str, mut parameters: Parameters) -> Result<PgConnectOptions, 
     if is_true(parameters.get("ssl")) {
         parameters.entry("sslmode".to_owned()).or_insert_with(|| "verify-full".to_owned());
     }
+    settle_tls(&mut parameters)?;
+    for key in parameters.keys().filter(|key| !UNDERSTOOD.contains(&key.as_str())) {
+        let plain = key.to_lowercase().replace(['_', '-'], "");
+        if UNDERSTOOD.contains(&plain.as_str()) {
+            return Err(format!("`uri` has no option `{key}`; did you mean `{plain}`?"));
+        }
+        if IGNORED_SAFEGUARDS.contains(&key.as_str()) {
+            tracing::warn!("the PostgreSQL option `{key}` is not supported, and has no effect");
+        }
+    }
     if let Some(name) = parameters.remove("ApplicationName") {
         parameters.insert("application_name".to_owned(), name);
     }
@@ -134,11 +151,34 @@ fn postgres(rest: &str, mut parameters: Parameters) -> Result<PgConnectOptions, 
     })
 }
 
+/// Makes `sslmode` mean what it does to libpq. sqlx would pass over a mistyped variable, and not
+/// check the server under `require` although it has a root certificate.
+fn settle_tls(parameters: &mut Parameters) -> Result<(), String> {
+    let setting = |key: &str| {
+        let variable = std::env::var(format!("PG{}", key.to_uppercase())).ok();
+        parameters.get(key).cloned().or(variable).filter(|value| !value.is_empty())
+    };
+    let Some(mut mode) = setting("sslmode") else { return Ok(()) };
+    if mode.parse::<PgSslMode>().is_err() {
+        return Err("`sslmode` or PGSSLMODE must be disable, allow, prefer, require, verify-ca or verify-full".to_owned());
+    }
+    if mode.eq_ignore_ascii_case("require") && setting("sslrootcert").is_some() {
+        mode = "verify-ca".to_owned();
+    }
+    parameters.insert("sslmode".to_owned(), mode);
+    Ok(())
+}
+
 /// `rest` without its `user:password@`, in which SQLAlchemy needs no `/`, `?` or `#` escaped.
 fn take_login<'a>(rest: &'a str, parameters: &mut Parameters) -> &'a str {
     let authority = rest.split(['/', '?']).next().unwrap_or(rest);
     let is_server = take_server(authority, &mut Parameters::new()).is_ok();
-    let Some(at) = authority.rfind('@').or(rest.find('@').filter(|_| !is_server)) else {
+    // In `me:12/3@db` the start of a password looks like a port, but in `db:12/?user=a@b` it is one.
+    let ends_login = |at: &usize| {
+        let is_in_query = rest[..*at].split_once('?').is_some_and(|(_, query)| query.contains('='));
+        !is_server || (authority.contains(':') && !is_in_query)
+    };
+    let Some(at) = authority.rfind('@').or(rest.find('@').filter(ends_login)) else {
         return rest;
     };
     let (user, password) = rest[..at].split_once(':').unwrap_or((&rest[..at], ""));
@@ -189,9 +229,34 @@ mod tests {
     }
 
     #[test]
+    fn tls_is_never_weaker_than_it_was_asked_to_be() {
+        let Address::Postgres(to) =
+            parse("postgresql://db/lake?sslmode=require&sslrootcert=ca.pem")
+        else {
+            panic!("not PostgreSQL")
+        };
+        assert!(matches!(to.get_ssl_mode(), PgSslMode::VerifyCa));
+        for query in ["sslmode=verify_full", "ssl_mode=verify-full", "sslMode=verify-full"] {
+            let refused =
+                Address::parse(&format!("postgresql://db/lake?{query}"), &Properties::default());
+            assert!(refused.is_err_and(|problem| problem.contains("`sslmode`")), "{query}");
+        }
+    }
+
+    #[test]
+    fn jdbc_properties_match_in_any_letter_case() {
+        let properties = [("jdbc.currentschema", "ice")].into_iter().collect();
+        let address = Address::parse("jdbc:postgresql://db/lake", &properties).unwrap();
+        let Address::Postgres(to) = address else { panic!("not PostgreSQL") };
+        assert_eq!(to.get_options(), Some("-c search_path=ice"));
+    }
+
+    #[test]
     fn a_postgres_uri_means_what_it_means_to_its_driver() {
         for (uri, user, options) in [
             ("postgresql+psycopg2://me:a/b#c?@db:6000/lake", "me", None),
+            ("postgresql://me:12/secret@db:6000/lake", "me", None),
+            ("postgresql://me:?secret@db:6000/lake", "me", None),
             ("postgresql://me@/lake?host=db&port=6000&options=-cx%3Dy", "me", Some("-cx=y")),
             ("jdbc:postgresql://db:6000/lake?user=me&password=a@b&tcpKeepAlive=true", "me", None),
             (

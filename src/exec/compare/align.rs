@@ -195,7 +195,7 @@ fn equal_values(old: ArrayRef, new: ArrayRef) -> Result<BooleanBuffer> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::examples::{batch, text};
+    use super::super::test_rows::{batch, text};
     use super::*;
 
     fn unmatched(lost: &str, gained: &str) -> (String, String) {

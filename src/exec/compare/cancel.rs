@@ -106,7 +106,7 @@ impl Matching for Cancel {
 
 #[cfg(test)]
 mod tests {
-    use super::super::examples::{buffers, contents, keyed_by_id};
+    use super::super::test_rows::{buffers, contents, keyed_by_id};
     use super::*;
 
     async fn left_of(lost: &str, gained: &str) -> (String, String) {

@@ -167,7 +167,7 @@ impl OldRows {
 
 #[cfg(test)]
 mod tests {
-    use super::super::examples::{buffers, contents, keyed_by_id, text};
+    use super::super::test_rows::{buffers, contents, keyed_by_id, text};
     use super::*;
 
     async fn paired(lost: &str, gained: &str, joins_updates: bool) -> Changes {

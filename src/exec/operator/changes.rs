@@ -24,9 +24,9 @@ use tokio::sync::OnceCell;
 
 use super::dynamic_filters::{DynamicFilters, Replan};
 use super::estimate::{expected_rows, total};
+use super::exec_spec::{ExecSpec, Role};
 use super::output_stream::output_stream;
-use super::spec::{ExecSpec, Role};
-use super::tagging::read_shares;
+use super::shuffled_rows::read_shares;
 use crate::exec::emit::{StepItem, StepStream};
 use crate::exec::runtime::{Cores, Resources};
 use crate::exec::schedule::StepWork;

@@ -16,7 +16,7 @@ use datafusion::physical_expr::expressions::{
 };
 use futures::future::BoxFuture;
 
-use super::spec::ExecSpec;
+use super::exec_spec::ExecSpec;
 use crate::model::Result;
 use crate::request::{Conjunct, Rule};
 

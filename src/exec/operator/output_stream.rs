@@ -7,7 +7,7 @@ use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSe
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 
-use super::spec::ExecSpec;
+use super::exec_spec::ExecSpec;
 use crate::exec::emit::{StepItem, StepStream};
 use crate::model::timed;
 

@@ -10,9 +10,9 @@ use itertools::Itertools;
 
 use super::changes::{ChangesExec, Ordered};
 use super::dynamic_filters::Replan;
+use super::exec_spec::{ExecSpec, Role};
 use super::explain::decisions;
 use super::shuffle;
-use super::spec::{ExecSpec, Role};
 use crate::exec::emit::wanted_sides;
 use crate::exec::runtime::parallelism;
 use crate::exec::schedule::{Partitions, Schedule, schedule};

@@ -27,9 +27,9 @@ use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 use super::changes::ChangesExec;
+use super::exec_spec::{ExecSpec, Role};
 use super::output_stream::output_stream;
-use super::spec::{ExecSpec, Role};
-use super::tagging::{tag, tagged};
+use super::shuffled_rows::{tag, tagged};
 use crate::exec::compare::{Changes, RowLayout, cancel, pair};
 use crate::exec::emit::{Emitter, Labeller, StepStream};
 use crate::exec::runtime::{Cores, Resources, SpillBuffer, SpillBuffers};

@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use itertools::Itertools;
 
-use super::rows::RowSource;
+use super::row_source::RowSource;
 use crate::exec::schedule::StepWork;
 use crate::model::{Result, spawn};
 use crate::plan::{FileChange, common_prefix};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use itertools::Itertools;
 
-use super::rows::RowSource;
+use super::row_source::RowSource;
 use crate::format::{Batches, RowSet, Selection};
 use crate::model::{Keep, PruningPredicate, Result};
 use crate::request::{Predicate, column_names};

@@ -1,22 +1,22 @@
 //! Reads the rows that a step changed in its files.
 
+mod equal_pages;
 mod equality;
 mod file_id;
+mod follower_cache;
 mod footers;
-mod kept;
 mod key_deletes;
 mod position_deletes;
 mod read_spec;
-mod rewrite;
-mod rows;
+mod row_source;
+mod side_by_side;
 mod step_source;
-mod twins;
-mod unmatched;
+mod unmatched_rows;
 
+pub(crate) use follower_cache::FollowerCache;
 pub(super) use footers::fetch_footers_ahead;
-pub(crate) use kept::FollowerCache;
 pub(super) use key_deletes::read_key_deletes;
 pub(super) use position_deletes::positions_cache;
-pub(super) use rows::{RowSource, file_reader};
+pub(super) use row_source::{RowSource, file_reader};
 pub(super) use step_source::StepSource;
-pub(super) use unmatched::Candidates;
+pub(super) use unmatched_rows::Candidates;

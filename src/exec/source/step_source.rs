@@ -6,9 +6,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::equality::Lookup;
-use super::rewrite::read_side_by_side;
-use super::rows::{BoundedRows, FileRows, RowSource};
-use super::unmatched::Candidates;
+use super::row_source::{BoundedRows, FileRows, RowSource};
+use super::side_by_side::read_side_by_side;
+use super::unmatched_rows::Candidates;
 use crate::exec::runtime::SpillBuffer;
 use crate::exec::schedule::{FileGroup, FilePart, StepWork};
 use crate::format::{Batches, RowSet};

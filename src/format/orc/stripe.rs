@@ -97,7 +97,9 @@ impl FetchedStripe {
             Kind::Timestamp | Kind::TimestampInstant if !contents.is_from_java => {
                 let (seconds, nanos) = (stream(StreamKind::Data), stream(StreamKind::Secondary));
                 if !scan.guarded(|| integers.are_fractions(seconds, nanos))? {
-                    return Err(scan.corrupt("a timestamp has negative nanoseconds"));
+                    return Err(scan
+                        .file
+                        .unsupported("written with negative nanoseconds in a timestamp"));
                 }
                 0
             }

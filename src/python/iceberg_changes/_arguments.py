@@ -174,7 +174,9 @@ def bound(name: str, value: Bound) -> str | None:
         return str(operator.index(value))
     try:
         return _moment(name, value).astimezone(timezone.utc).isoformat()
-    except OverflowError:
+    except InvalidRequest:
+        raise
+    except (OverflowError, ValueError):
         raise InvalidRequest(f"{name} is out of range; {name}=None leaves it open") from None
 
 

@@ -11,6 +11,7 @@ _S3_NAMES = {
     "secret_access_key": "s3.secret-access-key",
     "secret": "s3.secret-access-key",
     "session_token": "s3.session-token",
+    "profile": "s3.profile-name",
     "region": "s3.region",
     "default_region": "s3.region",
     "endpoint": "s3.endpoint",
@@ -24,8 +25,12 @@ _OTHER_LIBRARIES = ("aws_", "azure_", "google_", "account_", "service_account", 
 def properties(storage_options: Mapping[str, object] | None) -> dict[str, str]:
     """No message quotes a value, which may be secret."""
     found = {}
-    for key, value in (storage_options or {}).items():
+    given = storage_options or {}
+    for key, value in given.items():
         plain = key.lower().removeprefix("aws_")
+        # Alone, `token` is a catalog's. Beside S3's keys it is theirs, and must not reach a catalog.
+        if plain == "token" and (key != plain or "key" in given or "secret" in given):
+            plain = "session_token"
         # The endpoint's own scheme says whether it is plain HTTP.
         if value is None or plain == "allow_http":
             continue

@@ -1,6 +1,7 @@
 //! What differs between databases, behind one connection.
 
 use async_trait::async_trait;
+use uuid::Uuid;
 
 use super::layout::{Column, Layout};
 use super::migration::Migration;
@@ -8,18 +9,33 @@ use super::rows::Rows;
 use super::target::{Target, TargetName};
 use crate::model::Result;
 
-/// The constraint that marks a table as a replica. It outlasts a dump and a restore.
-pub(super) const MARK: &str = "CONSTRAINT _iceberg_changes_replica CHECK (1 = 1)";
+/// The name of the constraint that marks a table as a replica. It outlasts a dump and a restore.
+pub(super) const MARK_NAME: &str = "_iceberg_changes_replica";
 
 pub(super) const POSITION_COLUMNS: &str = "(target text PRIMARY KEY, version integer NOT NULL, \
     source text NOT NULL, snapshot_id bigint, state text NOT NULL)";
 
 /// What a database has under a name.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub(super) enum Occupant {
     Nothing,
-    Replica,
+    /// Its position has the same id, which tells it from a replica that once had its name.
+    Replica {
+        id: Uuid,
+    },
     Other,
+}
+
+impl Occupant {
+    /// A table whose mark is `check`, which is empty if it has none.
+    pub fn marked(check: &str) -> Self {
+        let id = check.split('\'').nth(1).and_then(|id| id.parse().ok());
+        id.map_or(Occupant::Other, |id| Occupant::Replica { id })
+    }
+}
+
+pub(super) fn mark(id: Uuid) -> String {
+    format!("CONSTRAINT {MARK_NAME} CHECK ('{id}' <> '')")
 }
 
 /// A row of a query whose columns are all text, and never NULL.
@@ -56,7 +72,7 @@ pub(super) trait Engine: Send {
 
     async fn query(&mut self, statement: &str, parameters: &[&str]) -> Result<Vec<TextRow>>;
 
-    async fn create(&mut self, target: &Target, layout: &Layout) -> Result<()>;
+    async fn create(&mut self, target: &Target, layout: &Layout, id: Uuid) -> Result<()>;
 
     /// The table is empty unless the migration [can keep its rows](Migration::can_keep_rows) or
     /// has [no reason to reload](Migration::reason_to_reload).

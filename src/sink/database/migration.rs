@@ -68,6 +68,7 @@ impl<'a> Migration<'a> {
             && self.rewritten().all(|kept| kept.old.kind.is_json() && kept.new.kind.is_json())
     }
 
+    #[cfg(feature = "postgres")]
     pub fn drops(&self, table: &str) -> Vec<String> {
         let drop =
             |column: &&Column| format!("ALTER TABLE {table} DROP COLUMN {}", quoted(&column.name));

@@ -3,6 +3,7 @@
 //! It is stored data. Fields are only ever added, and a reader refuses a later version.
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::engine::{Engine, Occupant};
 use super::layout::Layout;
@@ -14,6 +15,8 @@ const VERSION: &str = "1";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Position {
+    /// That of the replica's mark.
+    pub id: Uuid,
     #[serde(flatten)]
     pub request: Request,
     pub cursor: Cursor,
@@ -55,11 +58,11 @@ impl Position {
                 "the database has a table `{target}` {problem}; drop it, or sync into another name"
             ))
         };
-        match engine.occupant(target).await? {
+        let id = match engine.occupant(target).await? {
             Occupant::Nothing => return Ok(None),
             Occupant::Other => return Err(refused("that sync did not create")),
-            Occupant::Replica => {}
-        }
+            Occupant::Replica { id } => id,
+        };
         let (positions, mut rows) = (Target::positions_in(&target.schema), Vec::new());
         if engine.occupant(&positions).await? != Occupant::Nothing {
             let select = format!(
@@ -78,7 +81,11 @@ impl Position {
             )));
         }
         let damaged = |error| refused(&format!("whose position is damaged ({error})"));
-        serde_json::from_str(state).map(Some).map_err(damaged)
+        let position: Self = serde_json::from_str(state).map_err(damaged)?;
+        if position.id != id {
+            return Err(refused("that was synced under another name"));
+        }
+        Ok(Some(position))
     }
 
     pub async fn write(&self, engine: &mut dyn Engine, target: &Target) -> Result<()> {
@@ -104,7 +111,7 @@ impl Position {
                 format!("SELECT target FROM {} ORDER BY 1", Target::positions_in(&schema).sql());
             for table in engine.query(&select, &[]).await?.concat() {
                 let target = Target { schema: schema.clone(), table };
-                if engine.occupant(&target).await? == Occupant::Replica
+                if let Occupant::Replica { .. } = engine.occupant(&target).await?
                     && let Some(position) = Self::read(engine, &target).await?
                 {
                     found.push((target, position));

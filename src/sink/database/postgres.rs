@@ -9,9 +9,10 @@ use itertools::Itertools;
 use sqlx::postgres::{PgConnectOptions, PgConnection, PgDatabaseError};
 use sqlx::{ConnectOptions, Connection, Executor, Row};
 use tokio::sync::mpsc;
+use uuid::Uuid;
 
 use super::binary_copy::{HEADER, TRAILER, encode};
-use super::engine::{Engine, MARK, Occupant, POSITION_COLUMNS, TextRow};
+use super::engine::{Engine, MARK_NAME, Occupant, POSITION_COLUMNS, TextRow, mark};
 use super::layout::{Column, Layout, ValueKind};
 use super::migration::Migration;
 use super::rows::{KEY_REMEDY, Rows};
@@ -20,6 +21,7 @@ use crate::catalog::{DatabaseKind, is_lasting};
 use crate::model::{Error, Result, spawn};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const MOST_LOCK_WAIT: Duration = Duration::from_secs(3);
 /// PostgreSQL cuts a longer name without an error.
 const LONGEST_NAME: usize = 63;
 const QUEUED_BATCHES: usize = 2;
@@ -144,16 +146,12 @@ impl Engine for Postgres {
     }
 
     async fn occupant(&mut self, target: &Target) -> Result<Occupant> {
-        const IS_MARKED: &str = "SELECT (EXISTS (SELECT FROM pg_constraint \
-                WHERE conrelid = c.oid AND conname = '_iceberg_changes_replica'))::text \
+        const MARK: &str = "SELECT coalesce((SELECT pg_get_constraintdef(oid) FROM pg_constraint \
+                WHERE conrelid = c.oid AND conname = $3::name), '') \
             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
             WHERE nspname = $1::name AND relname = $2::name";
-        let found = self.query(IS_MARKED, &[&target.schema, &target.table]).await?.concat().pop();
-        Ok(match found.as_deref() {
-            None => Occupant::Nothing,
-            Some("true") => Occupant::Replica,
-            Some(_) => Occupant::Other,
-        })
+        let found = self.query(MARK, &[&target.schema, &target.table, MARK_NAME]).await?;
+        Ok(found.concat().pop().map_or(Occupant::Nothing, |check| Occupant::marked(&check)))
     }
 
     async fn schemas_with_positions(&mut self) -> Result<Vec<String>> {
@@ -191,9 +189,9 @@ impl Engine for Postgres {
         texts.collect::<sqlx::Result<Vec<TextRow>>>().map_err(failed)
     }
 
-    async fn create(&mut self, target: &Target, layout: &Layout) -> Result<()> {
+    async fn create(&mut self, target: &Target, layout: &Layout, id: Uuid) -> Result<()> {
         let (table, columns) = (target.sql(), definitions(&layout.all()));
-        self.execute(&format!("CREATE TABLE {table} ({columns}, {MARK})")).await?;
+        self.execute(&format!("CREATE TABLE {table} ({columns}, {})", mark(id))).await?;
         self.created = Some(table);
         Ok(())
     }
@@ -214,10 +212,15 @@ impl Engine for Postgres {
             }
         }
         statements.extend(migration.additions(&table, definitions));
+        if statements.is_empty() {
+            return Ok(());
+        }
+        // While it waits for a long reader, every new one waits for it.
+        self.execute(&format!("SET LOCAL lock_timeout = {}", MOST_LOCK_WAIT.as_millis())).await?;
         for statement in statements {
             self.execute(&statement).await?;
         }
-        Ok(())
+        self.execute("SET LOCAL lock_timeout = DEFAULT").await.map(drop)
     }
 
     async fn index(&mut self, target: &Target, layout: &Layout) -> Result<()> {
@@ -328,7 +331,10 @@ fn failed_to(action: &str, error: sqlx::Error) -> Error {
         || error.to_string(),
         |server| {
             let remedy = match server.code() {
-                "23505" => Some(KEY_REMEDY),
+                "23505" if server.constraint().is_none_or(|name| name.contains("_pkey")) => {
+                    Some(KEY_REMEDY)
+                }
+                "55P03" => Some("another transaction is using the replica"),
                 "2BP01" | "0A000" if server.detail().is_some() => {
                     Some("drop that, sync again, and then create it anew")
                 }

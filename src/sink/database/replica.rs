@@ -7,6 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use iceberg::spec::{Literal, NestedFieldRef};
+use uuid::Uuid;
 
 use super::address::{Database, IfMissing};
 use super::engine::Engine;
@@ -38,6 +39,7 @@ struct Session {
 }
 
 struct Transaction {
+    replica_id: Uuid,
     writer: StepWriter,
     needs_index: bool,
     /// Whether later steps of the transaction are known, so that no reader sees this one's rows.
@@ -117,8 +119,9 @@ impl Sink for Replica {
     /// [`Session::lock`] has compared the whole position, of which `expected` is a part.
     async fn commit(&mut self, _expected: Option<&Cursor>, next: &Cursor) -> Result<()> {
         let session = connected(&mut self.session)?;
-        let layout = session.finish_step().await?.writer.layout;
-        let position = Position { request: self.request.clone(), cursor: next.clone(), layout };
+        let Transaction { replica_id: id, writer, .. } = session.finish_step().await?;
+        let (request, layout) = (self.request.clone(), writer.layout);
+        let position = Position { id, request, cursor: next.clone(), layout };
         position.write(session.engine.as_mut(), &session.target).await?;
         session.engine.commit().await?;
         self.position = Some(position);
@@ -151,7 +154,10 @@ impl Session {
     async fn lock(&mut self, expected: Option<&Position>) -> Result<()> {
         self.engine.begin_writing(&self.target, expected.is_none()).await?;
         if Position::read(self.engine.as_mut(), &self.target).await?.as_ref() != expected {
-            return Err(Error::unavailable(format!("another process has moved `{}`", self.target)));
+            return Err(Error::unavailable(format!(
+                "another process has moved or dropped `{}`",
+                self.target
+            )));
         }
         Ok(())
     }
@@ -180,9 +186,10 @@ impl Session {
     }
 
     async fn create(&mut self, layout: Layout, step: &FeedStep) -> Result<Transaction> {
-        self.engine.create(&self.target, &layout).await?;
+        let replica_id = Uuid::new_v4();
+        self.engine.create(&self.target, &layout, replica_id).await?;
         let writer = StepWriter::new(&self.target, layout, step.columns.clone());
-        Ok(Transaction { writer, needs_index: true, is_passing: false })
+        Ok(Transaction { replica_id, writer, needs_index: true, is_passing: false })
     }
 
     async fn migrate(
@@ -210,7 +217,12 @@ impl Session {
                 self.fill(default).await?;
             }
         }
-        Ok(Transaction { writer, needs_index: migration.changes_key(), is_passing: false })
+        Ok(Transaction {
+            replica_id: old.id,
+            writer,
+            needs_index: migration.changes_key(),
+            is_passing: false,
+        })
     }
 
     /// Sets a column to one value in every row.

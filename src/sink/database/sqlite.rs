@@ -11,8 +11,9 @@ use itertools::Itertools;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{ConnectOptions, Connection, Executor, Row};
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use uuid::Uuid;
 
-use super::engine::{Engine, MARK, Occupant, POSITION_COLUMNS, TextRow};
+use super::engine::{Engine, MARK_NAME, Occupant, POSITION_COLUMNS, TextRow, mark};
 use super::layout::{Column, Layout, ValueKind};
 use super::migration::{Migration, rename};
 use super::rows::{ColumnValues, Rows, duplicate_key};
@@ -84,18 +85,26 @@ impl Sqlite {
     async fn create_again(&mut self, target: &Target, migration: &Migration<'_>) -> Result<()> {
         const DEPENDENTS: &str = "SELECT sql FROM main.sqlite_schema WHERE tbl_name = $1 \
             AND type IN ('index', 'trigger') AND sql IS NOT NULL AND name != $2";
+        const COLUMNS: &str = "SELECT name, type || coalesce(' DEFAULT (' || dflt_value || ')', '') \
+            FROM pragma_table_info($1)";
         let table = target.sql();
+        let Occupant::Replica { id } = self.occupant(target).await? else {
+            return Err(Error::bug("a locked replica lost its mark"));
+        };
+        let mut of_user = self.query(COLUMNS, &[&target.table]).await?;
+        of_user.retain(|row| migration.old.all().iter().all(|column| column.name != row[0]));
+        self.set_aside(target, &migration.dropped).await?;
         // Renames reach the text of indexes, triggers and views.
-        for column in &migration.dropped {
-            self.execute(&rename(&table, &column.name, &format!("{} (dropped)", column.name)))
-                .await?;
-        }
         for statement in migration.renames(&table) {
             self.execute(&statement).await?;
         }
         let dependents = self.query(DEPENDENTS, &[&target.table, &hash_index(target)]).await?;
         self.execute(&format!("DROP TABLE {table}")).await?;
-        self.create(target, migration.new).await?;
+        self.create(target, migration.new, id).await?;
+        for column in of_user {
+            let definition = format!("{} {}", quoted(&column[0]), column[1]);
+            self.execute(&format!("ALTER TABLE {table} ADD COLUMN {definition}")).await?;
+        }
         self.index(target, migration.new).await?;
         for statement in dependents.concat() {
             self.execute(&statement).await?;
@@ -103,10 +112,29 @@ impl Sqlite {
         Ok(())
     }
 
-    /// Fails if a view no longer fits the table. Any rename checks them all.
-    async fn check_views(&mut self, target: &Target, layout: &Layout) -> Result<()> {
-        let Some(column) = layout.columns.first() else { return Ok(()) };
-        self.execute(&rename(&target.sql(), &column.name, &column.name)).await.map(drop)
+    /// Gives `columns` other names, which it returns, and drops their indexes as PostgreSQL would.
+    /// A view that uses one is an error: SQLite would read its quoted name as a string from then on.
+    async fn set_aside(&mut self, target: &Target, columns: &[&Column]) -> Result<Vec<String>> {
+        const USERS: &str =
+            "SELECT type, name FROM main.sqlite_schema WHERE type != 'table' AND instr(sql, $1)";
+        let mut names = Vec::new();
+        for column in columns {
+            let aside = format!("_iceberg_changes_dropped_{}_", names.len());
+            self.execute(&rename(&target.sql(), &column.name, &aside)).await?;
+            for user in self.query(USERS, &[&aside]).await? {
+                let (kind, name) = (&user[0], &user[1]);
+                if kind != "index" {
+                    return Err(Error::destination(format!(
+                        "SQLite: the {kind} `{name}` uses the dropped column `{}`; \
+                         drop that, sync again, and then create it anew",
+                        column.name
+                    )));
+                }
+                self.execute(&format!("DROP INDEX main.{}", quoted(name))).await?;
+            }
+            names.push(aside);
+        }
+        Ok(names)
     }
 }
 
@@ -151,8 +179,9 @@ impl Engine for Sqlite {
             WHERE name = $1 COLLATE NOCASE AND type != 'trigger'";
         Ok(match self.query(DEFINITION, &[&target.table]).await?.concat().pop() {
             None => Occupant::Nothing,
-            Some(definition) if definition.contains(MARK) => Occupant::Replica,
-            Some(_) => Occupant::Other,
+            Some(definition) => {
+                Occupant::marked(definition.rsplit_once(MARK_NAME).map_or("", |(_, check)| check))
+            }
         })
     }
 
@@ -197,13 +226,13 @@ impl Engine for Sqlite {
         texts.collect::<sqlx::Result<Vec<TextRow>>>().map_err(failed)
     }
 
-    async fn create(&mut self, target: &Target, layout: &Layout) -> Result<()> {
+    async fn create(&mut self, target: &Target, layout: &Layout, id: Uuid) -> Result<()> {
         let mut parts = vec![definitions(&layout.all())];
         if layout.has_key() {
             parts.push(format!("PRIMARY KEY ({})", name_list(&layout.identity())));
         }
         let (table, parts) = (target.sql(), parts.join(", "));
-        self.execute(&format!("CREATE TABLE {table} ({parts}, {MARK})")).await.map(drop)
+        self.execute(&format!("CREATE TABLE {table} ({parts}, {})", mark(id))).await.map(drop)
     }
 
     async fn migrate(&mut self, target: &Target, migration: &Migration<'_>) -> Result<()> {
@@ -211,11 +240,12 @@ impl Engine for Sqlite {
         let changes_type =
             migration.kept.iter().any(|kept| sql_type(&kept.old.kind) != sql_type(&kept.new.kind));
         if migration.changes_key() || changes_type {
-            self.create_again(target, migration).await?;
-            return self.check_views(target, migration.new).await;
+            return self.create_again(target, migration).await;
         }
+        let dropped = self.set_aside(target, &migration.dropped).await?;
+        let drops = dropped.iter().map(|name| format!("ALTER TABLE {table} DROP COLUMN {name}"));
         let additions = migration.additions(&table, definitions);
-        for statement in [migration.drops(&table), migration.renames(&table), additions].concat() {
+        for statement in [drops.collect(), migration.renames(&table), additions].concat() {
             self.execute(&statement).await?;
         }
         Ok(())

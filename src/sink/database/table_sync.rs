@@ -197,7 +197,8 @@ impl TableSync {
             let name = name?;
             let mut engine = database.connect(IfMissing::Fail).await?;
             let target = engine.resolve(&name).await?;
-            let outcome = verify(ctx, engine.as_mut(), &target, source, retries).await;
+            let outcome =
+                verify(ctx, engine.as_mut(), &target, source, &self.request, retries).await;
             engine.close().await;
             outcome
         };

@@ -6,12 +6,12 @@ use itertools::Itertools;
 
 use super::engine::Engine;
 use super::layout::Column;
-use super::position::Position;
+use super::position::{Position, Request};
 use super::rows::{Rows, shown};
 use super::step_writer::rows_on;
 use super::target::{Target, name_list, quoted};
 use crate::catalog::TableSource;
-use crate::feed::{ChangeFeed, FeedEvent};
+use crate::feed::{ChangeFeed, FeedEvent, is_of_table};
 use crate::model::{Error, Result};
 
 const MOST_EXAMPLES: usize = 20;
@@ -45,12 +45,14 @@ pub(super) async fn verify(
     engine: &mut dyn Engine,
     target: &Target,
     source: TableSource,
+    asked: &Request,
     retries: usize,
 ) -> Result<Verification> {
     engine.begin_reading().await?;
     let Some(position) = Position::read(engine, target).await? else {
         return Err(Error::invalid(format!("the database has no replica `{target}` to verify")));
     };
+    check_comparable(ctx, target, &source, asked, &position).await?;
     let columns = position.layout.all();
     let columns = columns.into_iter().filter(|column| !column.is_row_hash()).collect_vec();
     let expected = engine.create_staging("_iceberg_changes_expected", &columns, &[]).await?;
@@ -94,6 +96,34 @@ pub(super) async fn verify(
         });
     }
     Ok(verification)
+}
+
+async fn check_comparable(
+    ctx: &SessionContext,
+    target: &Target,
+    source: &TableSource,
+    asked: &Request,
+    Position { request: stored, cursor, .. }: &Position,
+) -> Result<()> {
+    fn differs<T: PartialEq>(asked: &Option<T>, stored: &Option<T>) -> bool {
+        asked.is_some() && asked != stored
+    }
+    // The feed retries a table that does not load, or reports it.
+    let table = source.load(&ctx.state()).await.ok();
+    let problem = match &table {
+        _ if differs(&asked.columns, &stored.columns) || differs(&asked.filter, &stored.filter) => {
+            "was synced with other columns or another filter; leave them out to verify it"
+                .to_owned()
+        }
+        Some(table) if !is_of_table(cursor, table) => {
+            format!("is the replica of another table, which was {}", stored.source)
+        }
+        Some(table) if cursor.snapshot_id.is_some_and(|id| table.snapshot(id).is_none()) => {
+            "is at a snapshot that has expired; sync it first".to_owned()
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("`{target}` {problem}")))
 }
 
 /// The first rows that the two tables hold unequally often, each after the totals and its surplus.

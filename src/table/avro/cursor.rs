@@ -1,7 +1,9 @@
 //! Reads Avro's binary encoding, led by the writer's schema.
 
+use arrow::datatypes::TimeUnit;
+
 use super::problem::Decoded;
-use super::schema::{AvroType, Meaning};
+use super::schema::{AvroType, Integer, Meaning};
 use crate::model::Value;
 
 const ENDS_EARLY: &str = "it ends in the middle of a value";
@@ -141,6 +143,10 @@ impl<'a> Cursor<'a> {
         let value = match self.branch(kind)? {
             AvroType::Null => return Ok(None),
             AvroType::Boolean => Value::Int(self.array::<1>()?[0].into()),
+            // Iceberg has no times in milliseconds.
+            AvroType::Varint(Integer::TimeMillis | Integer::Timestamp(TimeUnit::Millisecond)) => {
+                Value::Int(i128::from(self.varint()?) * 1000)
+            }
             AvroType::Varint(_) => Value::Int(self.varint()?.into()),
             AvroType::Float => Value::float(f32::from_le_bytes(self.array()?).into()),
             AvroType::Double => Value::float(f64::from_le_bytes(self.array()?)),

@@ -41,6 +41,7 @@ pub const SPEC_ID: i32 = 502;
 pub const ADDED_SNAPSHOT_ID: i32 = 503;
 pub const ADDED_FILES: i32 = 504;
 pub const EXISTING_FILES: i32 = 505;
+pub const DELETED_FILES: i32 = 506;
 pub const PARTITIONS: i32 = 507;
 pub const MANIFEST_SEQUENCE_NUMBER: i32 = 515;
 pub const MIN_SEQUENCE_NUMBER: i32 = 516;
@@ -88,6 +89,7 @@ pub(super) fn by_name(records: Records, parent: Option<i32>, name: &str) -> i32 
             "added_snapshot_id" => ADDED_SNAPSHOT_ID,
             "added_files_count" | "added_data_files_count" => ADDED_FILES,
             "existing_files_count" | "existing_data_files_count" => EXISTING_FILES,
+            "deleted_files_count" | "deleted_data_files_count" => DELETED_FILES,
             "partitions" => PARTITIONS,
             "sequence_number" => MANIFEST_SEQUENCE_NUMBER,
             "min_sequence_number" => MIN_SEQUENCE_NUMBER,

@@ -184,3 +184,44 @@ fn a_signer_is_retried_when_it_fails_and_obeyed_when_it_refuses() {
         assert!(store.requests().iter().all(|read| read.header("authorization") == "remote"));
     }
 }
+
+#[test]
+fn a_catalogs_keys_for_s3_leave_its_own_signature_alone() {
+    let store = Server::start(Response::fixture_object);
+    let catalog = Server::start(|request| {
+        if !request.target.starts_with("/v1/config") {
+            return Response::catalog(request, json!({}));
+        }
+        let mut overrides = keys("of-store");
+        overrides["prefix"] = "a/b".into();
+        overrides["s3.region"] = "us-west-2".into();
+        Response::new(200, json!({ "defaults": {}, "overrides": overrides }))
+    });
+    let mut command = vec!["read", "prod.shop.orders"];
+    for property in [
+        "rest.sigv4-enabled=true",
+        "client.region=eu-north-1",
+        "client.access-key-id=of-catalog",
+        "client.secret-access-key=dummy",
+    ] {
+        command.extend(["--property", property]);
+    }
+    let done = rest_home(&catalog, &store, "").run(&command);
+    assert_eq!(sorted(done.json()), local_feed("appends"));
+    assert!(catalog.requests().iter().all(|request| key_id(request) == "of-catalog"));
+    assert!(store.requests().iter().all(|request| key_id(request) == "of-store"));
+}
+
+#[test]
+fn a_redirect_takes_no_login_to_another_server() {
+    let store = Server::start(Response::fixture_object);
+    let other = Server::start(|request| Response::catalog(request, json!({})));
+    let target = other.url();
+    let catalog = Server::start(move |request| {
+        Response::new(307, "").with_header("location", &format!("{target}{}", request.target))
+    });
+    let command = ["log", "prod.shop.orders", "--property", "header.x-api-key=dummy"];
+    let done = rest_home(&catalog, &store, "").run(&command);
+    assert!(done.stderr.contains("redirects to another server"), "{}", done.stderr);
+    assert!(other.requests().is_empty());
+}

@@ -118,6 +118,19 @@ fn changes_outside_the_output_do_not_concern_the_reader() {
 }
 
 #[test]
+fn a_dropped_column_leaves_the_chosen_ones_with_a_warning() {
+    let flags = ["--columns=id,amount"];
+    let (mut table, home) = caught_up(&flags);
+    table.drop_column("amount");
+    for (id, is_news) in [(3, true), (4, false)] {
+        table.append(&table.batch(json!([[id, "Cy", "SE"]])));
+        let done = home.resume(table.path(), &flags);
+        assert_eq!(changes(&done.json()), [format!("INSERT {id}")]);
+        assert_eq!(done.stderr.contains("`amount` was dropped"), is_news, "{}", done.stderr);
+    }
+}
+
+#[test]
 fn a_command_is_told_the_changes_with_the_first_step_in_the_new_schema() {
     let columns =
         [("id", PrimitiveType::Int), ("a", PrimitiveType::String), ("b", PrimitiveType::String)];

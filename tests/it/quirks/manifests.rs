@@ -1,12 +1,15 @@
 //! Manifests and lists that are unusual, or record wrong figures.
 
+use std::sync::Arc;
+
 use apache_avro::types::Value as Avro;
+use arrow::array::Int64Array;
 use datafusion_iceberg_changes::Error;
 use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
 use iceberg::spec::{Datum, Transform};
 use serde_json::json;
 
-use super::forge::{AvroFile, table_of_ids};
+use super::forge::{AvroFile, batch, parquet, table_of_ids};
 use crate::bad_input::{FEED, session_of, table_with_deletes};
 use crate::harness::{feed_error, rows};
 use crate::support::{Mode, TestTable, orders};
@@ -132,4 +135,62 @@ async fn a_list_cut_between_blocks_is_damage() {
             "{error}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_cut_list_without_totals_is_held_to_its_commits_own_counts() {
+    let mut table = table_of_ids(1);
+    table.append(&table.generate(1..2, &["i"]));
+    table.publish_edited(|metadata| {
+        metadata["snapshots"][1]["summary"] =
+            json!({"operation": "append", "added-data-files": "1"});
+    });
+    let mut list = AvroFile::read(table.manifest_list_path(table.head().unwrap()));
+    list.records.clear();
+    list.write();
+    assert!(matches!(feed_error(&session_of(&table).await, FEED).await, Error::Damaged(_)));
+}
+
+#[tokio::test]
+async fn a_list_that_counts_too_few_files_is_whole() {
+    let table = miscounted(0);
+    let mut list = AvroFile::read(table.manifest_list_path(table.head().unwrap()));
+    list.set("added_files_count", &Avro::Int(0));
+    list.write();
+    let found =
+        rows(&session_of(&table).await, "SELECT id FROM changes('shop_orders', 'main~1')").await;
+    assert_eq!(found, ["5"]);
+}
+
+/// A table whose one data file lacks `country`, by which it is partitioned.
+fn with_country_only_in_its_partition() -> TestTable {
+    let mut table = TestTable::new(2, orders());
+    table.partition_by(&[("country", Transform::Identity), ("name", Transform::Identity)]);
+    table.append(&table.batch(json!([[1, "Ada", "SE", 10]])));
+    let only_ids = batch([(Some(1), "id", Arc::new(Int64Array::from(vec![1])))]);
+    std::fs::write(table.files()[0].path(), parquet(&only_ids, None)).unwrap();
+    table
+}
+
+#[tokio::test]
+async fn an_identity_partition_fills_its_column_in_each_spelling_or_is_missed() {
+    let query = "SELECT country FROM changes('shop_orders', NULL)";
+    let mut table = with_country_only_in_its_partition();
+    table.publish_edited(|metadata| {
+        metadata["snapshots"][0]["sequence-number"] = json!(null);
+        let spec = metadata["partition-specs"].as_array_mut().unwrap().last_mut().unwrap();
+        let field = spec["fields"][0].as_object_mut().unwrap();
+        let source = field.remove("source-id");
+        field.extend([
+            ("source-ids".into(), json!([source])),
+            ("transform".into(), json!("IDENTITY")),
+        ]);
+    });
+    assert_eq!(rows(&session_of(&table).await, query).await, ["SE"]);
+
+    let mut manifest = AvroFile::read(&table.manifest_paths()[0]);
+    manifest.remove("name_1");
+    manifest.write();
+    let error = feed_error(&session_of(&table).await, FEED).await;
+    assert!(error.to_string().contains("the partition column `name`"), "{error}");
 }

@@ -9,7 +9,56 @@ use serde_json::{Value, json};
 use super::db::{Db, add, setting, three_orders};
 use crate::live::command::{Home, Running};
 
-on_both_databases!(status_shows_the_lag, a_failing_table_does_not_stop_the_others);
+on_both_databases!(
+    status_shows_the_lag,
+    a_failing_table_does_not_stop_the_others,
+    a_renamed_replica_does_not_take_over_a_position,
+    verify_says_why_it_cannot_compare
+);
+
+fn a_renamed_replica_does_not_take_over_a_position(db: &Db) {
+    let mut table = three_orders();
+    db.home.run(&["sync", table.path(), &db.url, "--into=older"]).text();
+    add(&mut table, 3..4);
+    db.catch_up(&table, &[]);
+    db.sql("DROP TABLE t");
+    db.sql("ALTER TABLE older RENAME TO t");
+    db.sync(table.path(), &[]).fails(1, "synced under another name");
+}
+
+fn verify_says_why_it_cannot_compare(db: &Db) {
+    let mut table = three_orders();
+    db.catch_up(&table, &[]);
+    db.sync(table.path(), &["--verify", "--filter=id = 1"]).fails(1, "another filter");
+    db.sync(three_orders().path(), &["--verify"]).fails(1, "replica of another table");
+    add(&mut table, 3..4);
+    table.expire(1);
+    db.sync(table.path(), &["--verify"]).fails(1, "has expired; sync it first");
+}
+
+#[test]
+fn a_misplaced_url_shows_no_password() {
+    let (db, url) = (Db::sqlite(), "postgresql://app:hunter2@127.0.0.1:1/shop");
+    for rest in [["table", url], ["--max-lag", url], ["--cursor=cursor.json", url]] {
+        let done = db.home.run(&[&["status"][..], &rest].concat());
+        assert!(!done.stderr.contains("hunter2"), "{}", done.stderr);
+        done.fails(2, "error");
+    }
+}
+
+#[test]
+fn a_follower_outlasts_a_table_that_is_gone_for_a_while() {
+    let (db, mut table) = (Db::sqlite(), three_orders());
+    let follower = db.follow(table.path(), &[]);
+    follower.until_it_says("delivered");
+    let aside = format!("{}-aside", table.path());
+    std::fs::rename(table.path(), &aside).unwrap();
+    follower.until_it_says("retrying");
+    std::fs::rename(&aside, table.path()).unwrap();
+    let head = add(&mut table, 3..4);
+    follower.until_it_says(&head.to_string());
+    db.assert_equals(&table);
+}
 
 fn status_shows_the_lag(db: &Db) {
     let mut table = three_orders();

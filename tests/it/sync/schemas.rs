@@ -13,6 +13,7 @@ on_both_databases!(
     a_column_that_is_added_again_has_its_default,
     nested_values_follow_their_fields,
     a_view_blocks_a_drop,
+    a_new_key_keeps_the_users_columns_and_a_drop_takes_its_index,
     names_stay_text_and_clashes_are_refused,
 );
 
@@ -95,7 +96,7 @@ fn a_view_blocks_a_drop(db: &Db) {
     for flags in [&[][..], KEY] {
         let mut table = three_orders();
         db.catch_up(&table, flags);
-        db.sql("CREATE VIEW by_country AS SELECT country FROM t");
+        db.sql("CREATE VIEW by_country AS SELECT \"country\" FROM t");
         table.drop_column("country");
         table.append(&table.batch(json!([[3, "Bo", 1]])));
         db.sync(table.path(), flags).fails(1, "by_country");
@@ -105,6 +106,17 @@ fn a_view_blocks_a_drop(db: &Db) {
         db.assert_equals(&table);
         db.sql("DROP TABLE t");
     }
+}
+
+fn a_new_key_keeps_the_users_columns_and_a_drop_takes_its_index(db: &Db) {
+    let mut table = three_orders();
+    db.catch_up(&table, KEY);
+    db.sql("ALTER TABLE t ADD COLUMN note text DEFAULT 'none'");
+    db.sql("CREATE INDEX by_country ON t (country)");
+    db.sync(table.path(), &["--key=amount", "--reload"]).text();
+    table.drop_column("country");
+    db.catch_up(&table, &["--key=amount"]);
+    assert_eq!(db.sql("SELECT note FROM t"), ["none"; 3]);
 }
 
 fn names_stay_text_and_clashes_are_refused(db: &Db) {

@@ -15,8 +15,8 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::budget::Budget;
+use super::disk_rows::KeptRows;
 use super::disk_values::{Disk, DiskValues};
-use super::kept_rows::KeptRows;
 use super::key_index::{Entry, KeyIndex};
 use crate::exec::compare::Key;
 use crate::exec::runtime::{Resources, memory_limit};
@@ -29,8 +29,7 @@ use crate::table::ContentFile;
 
 /// The most that indexes take: room for 16 million live rows.
 const MOST_INDEX_BYTES: u64 = 128 << 20;
-/// Rows are wide at times, so few are fetched at once.
-const ROWS_AT_ONCE: usize = 1024;
+const MOST_BATCH_BYTES: usize = 2 << 20;
 
 /// A session with this extension keeps what it resolves of one table.
 pub(crate) struct FollowerCache {
@@ -242,7 +241,7 @@ impl FollowerCache {
         let (cache, reader, mut left) = (self.clone(), reader.clone(), rows.within(kept.count()));
         Box::pin(try_stream! {
             while !left.is_empty() {
-                let positions = left.iter().take(reader.batch_size.min(ROWS_AT_ONCE)).collect_vec();
+                let positions = left.iter().take(reader.batch_size.min(kept.rows_within(MOST_BATCH_BYTES))).collect_vec();
                 let (kept, wanted) = (kept.clone(), selection.clone());
                 match blocking(move || Ok(kept.read(&positions, &wanted))).await? {
                     Ok(batch) => {

@@ -12,9 +12,9 @@ use futures::{FutureExt, TryStreamExt};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::rows::{BoundedRows, FileRows, RowSource};
-use super::twins::settle_twins;
-use super::unmatched::{Candidates, InputId, Unmatched};
+use super::equal_pages::settle_twins;
+use super::row_source::{BoundedRows, FileRows, RowSource};
+use super::unmatched_rows::{Candidates, InputId, Unmatched};
 use crate::exec::compare::Aligner;
 use crate::exec::runtime::SpillBuffer;
 use crate::exec::schedule::StepWork;

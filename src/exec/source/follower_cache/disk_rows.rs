@@ -21,6 +21,7 @@ pub(super) struct KeptRows {
     fields: Vec<NestedFieldRef>,
     converter: RowConverter,
     values: DiskValues,
+    widest_row: usize,
 }
 
 impl KeptRows {
@@ -29,7 +30,7 @@ impl KeptRows {
             .iter()
             .map(|field| SortField::new(maps_as_lists(&arrow_type(&field.field_type))));
         let converter = RowConverter::new(stored.collect()).map_err(io::Error::other)?;
-        Ok(Self { fields, converter, values: DiskValues::default() })
+        Ok(Self { fields, converter, values: DiskValues::default(), widest_row: 1 })
     }
 
     /// Adds the file's next rows.
@@ -41,7 +42,14 @@ impl KeptRows {
         let rows = stored
             .try_collect()
             .and_then(|columns: Vec<_>| self.converter.convert_columns(&columns));
-        self.values.append(disk, rows.map_err(io::Error::other)?.iter().map(|row| row.data()))
+        let rows = rows.map_err(io::Error::other)?;
+        self.widest_row = rows.lengths().fold(self.widest_row, usize::max);
+        self.values.append(disk, rows.iter().map(|row| row.data()))
+    }
+
+    /// How many of its rows surely fit in `bytes`, but at least one.
+    pub fn rows_within(&self, bytes: usize) -> usize {
+        (bytes / self.widest_row).max(1)
     }
 
     pub fn count(&self) -> u32 {

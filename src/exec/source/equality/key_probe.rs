@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use super::deaths::Deaths;
 use super::delete_set::{DeleteSet, Reaching};
+use super::deleted_rows::Deaths;
 use crate::exec::compare::{BloomFilter, Key, KeyTable, Matching, Sets, Table};
 use crate::model::Result;
 use crate::plan::Lifetime;

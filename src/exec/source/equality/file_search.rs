@@ -9,14 +9,14 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::deaths::Deaths;
 use super::delete_set::{DeleteSet, Reaching};
+use super::deleted_rows::Deaths;
+use super::key_probe::{DeletedKeys, Probe};
 use super::key_range::may_be_one_of;
-use super::probe::{DeletedKeys, Probe};
 use crate::exec::compare::{Built, Key, Sets, build, match_all};
 use crate::exec::runtime::{SpillBuffer, SpillBuffers};
-use crate::exec::source::kept::{FollowerCache, KeyIndex};
-use crate::exec::source::rows::RowSource;
+use crate::exec::source::follower_cache::{FollowerCache, KeyIndex};
+use crate::exec::source::row_source::RowSource;
 use crate::format::{Batches, RowSet, Selection, position_field};
 use crate::model::{PruningPredicate, Result, blocking};
 use crate::plan::{EqualityRun, Lifetime};

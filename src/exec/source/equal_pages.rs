@@ -12,8 +12,8 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
-use super::rows::{BoundedRows, FileRows, RowSource};
-use super::unmatched::Unmatched;
+use super::row_source::{BoundedRows, FileRows, RowSource};
+use super::unmatched_rows::Unmatched;
 use crate::exec::compare::equal_rows;
 use crate::format::{Batches, RowSet, SharedValues};
 use crate::model::{Error, Result, Side, Sides, batch_of};

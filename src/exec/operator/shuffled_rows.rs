@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
-use super::spec::{ExecSpec, Role, tagged_schema};
+use super::exec_spec::{ExecSpec, Role, tagged_schema};
 use crate::exec::compare::RowLayout;
 use crate::exec::emit::{StepItem, StepStream};
 use crate::exec::source::{Candidates, StepSource};

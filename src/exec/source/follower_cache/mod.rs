@@ -6,8 +6,8 @@
 
 mod budget;
 mod cache;
+mod disk_rows;
 mod disk_values;
-mod kept_rows;
 mod key_index;
 
 pub(crate) use cache::FollowerCache;

@@ -9,13 +9,13 @@ use futures::TryStreamExt;
 use itertools::Itertools;
 use tokio::sync::OnceCell;
 
-use super::deaths::{DeadRows, Death, Deaths};
-use super::search::{Searched, find_deaths};
+use super::deleted_rows::{DeadRows, Death, Deaths};
+use super::file_search::{Searched, find_deaths};
 use crate::exec::runtime::{Scatter, SpillBuffer, SpillBuffers};
 use crate::exec::schedule::StepWork;
 use crate::exec::source::file_id::FileId;
 use crate::exec::source::read_spec::{Purpose, ReadSpec};
-use crate::exec::source::rows::{FileRows, RowSource, take_positions};
+use crate::exec::source::row_source::{FileRows, RowSource, take_positions};
 use crate::format::RowSet;
 use crate::model::{Error, Result, Side};
 use crate::plan::{CarriedFile, EqualityRun, FileChange, common_prefix};

@@ -88,7 +88,7 @@ impl Imbalance {
 
 #[cfg(test)]
 mod tests {
-    use super::super::examples::{batch, text};
+    use super::super::test_rows::{batch, text};
     use super::*;
 
     fn imbalance(lost: &str, gained: &str) -> Imbalance {

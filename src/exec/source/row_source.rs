@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use iceberg::spec::NestedFieldRef;
 use roaring::RoaringBitmap;
 
-use super::kept::{FollowerCache, Keeper};
+use super::follower_cache::{FollowerCache, Keeper};
 use super::position_deletes::PositionDeletes;
 use super::read_spec::{Purpose, ReadSpec};
 use crate::exec::compare::{Key, RowLayout};
