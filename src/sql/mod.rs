@@ -6,6 +6,7 @@ mod blocking;
 mod calls;
 mod catalog;
 mod changed_columns;
+mod endless_statements;
 mod functions;
 mod history;
 mod keep_deletes;
@@ -30,8 +31,7 @@ use std::sync::Arc;
 use datafusion::common::SchemaError;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::FunctionRegistry;
-use datafusion::logical_expr::{DdlStatement, LogicalPlan, ScalarUDF};
-use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::logical_expr::ScalarUDF;
 use datafusion::prelude::{DataFrame, SessionContext};
 
 #[cfg(feature = "proto")]
@@ -117,11 +117,7 @@ pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
     let tables = Arc::<QueryTables>::default();
     let planning = tables.clone().during(async move { state.statement_to_plan(statement).await });
     let plan = blocking::off_runtime(planning).await?.map_err(with_advice)?;
-    if let LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) = &plan
-        && ctx.state().create_physical_plan(&create.input).await?.boundedness().is_unbounded()
-    {
-        return Err(unbuffered::never_finishes("CREATE TABLE").into());
-    }
+    endless_statements::check_finishes(ctx, &plan).await?;
     let (mut state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
     state.config_mut().set_extension(tables);
     Ok(DataFrame::new(state, plan))

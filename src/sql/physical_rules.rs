@@ -27,10 +27,13 @@ pub(super) fn with_physical_rules(state: &SessionState) -> SessionState {
     rules.insert(last, Arc::new(Unbuffer));
     rules.insert(last, Arc::new(VetDynamicFilters));
     rules.insert(0, Arc::new(MatchApplyOrder));
-    SessionStateBuilder::new_from_existing(state.clone())
+    let mut rebuilt = SessionStateBuilder::new_from_existing(state.clone())
         .with_session_id(state.session_id().to_owned())
         .with_physical_optimizer_rules(rules)
-        .build()
+        .build();
+    // The builder turns off the default catalog, for any session made from this one's settings.
+    *rebuilt.config_mut() = state.config().clone();
+    rebuilt
 }
 
 /// `session`, if it has the rules.

@@ -13,7 +13,6 @@ use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::check_finiteness_requirements;
-use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
@@ -66,9 +65,6 @@ fn unbuffered(
     // DataFusion's own refusal prints the whole operator's internals.
     if check_finiteness_requirements(plan.as_ref(), &config.optimizer).is_err()
         || plan.downcast_ref().is_some_and(gives_rows_only_at_end)
-        || plan
-            .downcast_ref()
-            .is_some_and(|analyze: &AnalyzeExec| analyze.input().boundedness().is_unbounded())
     {
         return Err(never_finishes(plan.name()).into());
     }

@@ -48,7 +48,9 @@ async fn replay_all(parent: &Path) -> usize {
     let ctx = session();
     let mut checked = 0;
     for case in readable_cases(parent) {
-        let table = case.join("table").display().to_string();
+        let about: serde_json::Value =
+            serde_json::from_slice(&fs::read(case.join("case.json")).unwrap()).unwrap();
+        let table = case.join(about["metadata"].as_str().unwrap()).display().to_string();
         for id in rows(&ctx, &format!("SELECT snapshot_id FROM snapshots('{table}')")).await {
             let state = File::open(case.join(format!("states/{id}.parquet"))).unwrap();
             let state = ParquetRecordBatchReader::try_new(state, 1024).unwrap().map(Result::unwrap);

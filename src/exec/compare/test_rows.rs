@@ -14,7 +14,7 @@ use crate::model::Sides;
 pub fn batch(rows: &str) -> RecordBatch {
     let rows = rows.split_whitespace().map(|row| row.split_at(1));
     let ids: Int64Array = rows.clone().map(|(id, _)| id.parse::<i64>().ok()).collect();
-    let names = StringArray::from_iter_values(rows.map(|(_, name)| name));
+    let names = StringArray::from_iter_values(rows.map(|(_, name)| name).collect_vec());
     let columns = [("id", Arc::new(ids) as ArrayRef, true), ("name", Arc::new(names), true)];
     RecordBatch::try_from_iter_with_nullable(columns).unwrap()
 }

@@ -1,6 +1,6 @@
 //! The stream API.
 
-use std::collections::HashSet;
+use std::fs;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -14,7 +14,6 @@ use datafusion_iceberg_changes::{
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use iceberg::spec::{NestedField, PrimitiveType, StructType, Type};
-use parking_lot::Mutex;
 
 use super::mock::{Request, Response, Server};
 use super::replica::{changes, insert, three_commits, to_json};
@@ -101,24 +100,21 @@ async fn retries_are_bounded() {
 
 #[tokio::test]
 async fn a_large_step_is_repeated_only_for_a_caller_that_can_discard() {
-    const ROWS: usize = 1600;
+    const ROWS: usize = 1601;
     let mut table = TestTable::new(2, orders());
     table.layout.file_rows = 10;
     table.layout.compression = parquet::basic::Compression::SNAPPY;
     table.append(&table.generate(0..ROWS as i64, &["i", "repeat('x', 40000)"]));
+    // Smaller files are read later, and one has a single row.
+    let last_file =
+        table.files().into_iter().min_by_key(|file| fs::metadata(file.path()).unwrap().len());
+    let last_file = last_file.unwrap().path().rsplit('/').next().unwrap().to_owned();
     for may_discard in [false, true] {
         let (begun, mended) = (Arc::new(OnceLock::new()), Arc::new(OnceLock::new()));
-        let (has_begun, is_mended, served) =
-            (begun.clone(), mended.clone(), Mutex::new(HashSet::new()));
-        // Serves half the files. The others fail, once the caller has been given rows.
+        let (has_begun, is_mended, last) = (begun.clone(), mended.clone(), last_file.clone());
+        // The last file fails, once the caller has been given rows.
         let (ctx, _store) = through_store(&table, move |request| {
-            let mut served = served.lock();
-            if served.len() < 80 || served.contains(&request.target) || is_mended.get().is_some() {
-                served.insert(request.target.clone());
-                return false;
-            }
-            drop(served);
-            *has_begun.wait()
+            request.target.ends_with(&last) && is_mended.get().is_none() && *has_begun.wait()
         });
         let feed = feed("s3://bucket/table");
         let mut events = if may_discard { feed.with_discards() } else { feed }.stream(&ctx);
