@@ -135,3 +135,23 @@ fn names_stay_text_and_clashes_are_refused(db: &Db) {
     table.add_column(&clashing, PrimitiveType::Int);
     db.sync(table.path(), &[]).fails(1, &clashing);
 }
+
+#[test]
+#[ignore = "needs .ci/checks/sync"]
+fn a_schema_change_gives_way_to_a_long_reader() {
+    const READER: &str = "SELECT count(*) FROM t, pg_sleep(600)";
+    let (db, mut table) = (Db::postgres(), three_orders());
+    db.catch_up(&table, KEY);
+    table.add_column("note", PrimitiveType::String);
+    let readers =
+        format!("FROM pg_stat_activity WHERE query = '{READER}' AND wait_event = 'PgSleep'");
+    let refused = std::thread::scope(|scope| {
+        scope.spawn(|| db.try_sql(READER));
+        while db.sql(&format!("SELECT pid {readers}")).is_empty() {}
+        let refused = db.sync(table.path(), &["--key=id", "--retries=0"]);
+        db.sql(&format!("SELECT pg_cancel_backend(pid) {readers}"));
+        refused
+    });
+    refused.fails(1, "another transaction is using the replica");
+    db.catch_up(&table, KEY);
+}
