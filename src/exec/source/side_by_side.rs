@@ -52,13 +52,16 @@ pub(super) async fn read_side_by_side(
         (bytes, piece.boxed())
     };
     let (mut lanes, mut origins) = (Vec::new(), Vec::new());
-    for family in families(source.resources.cores(), large) {
+    let cores = source.resources.cores();
+    let new_bytes = large.inserts.iter().map(|new| new.rows.bytes()).fold(0, u64::saturating_add);
+    for family in families(cores, large) {
         let old = Arc::new(Origins { guide, unclaimed: Mutex::new(family.deletes) });
         lanes.extend(family.inserts.into_iter().map(|new| {
-            (
-                new.rows.bytes(),
-                read_lane(source.clone(), new, old.clone(), unmatched.clone()).boxed(),
-            )
+            let bytes = new.rows.bytes();
+            // The other cores would wait for a long lane, so its decoding gets a task of its own.
+            let reads_ahead = cores > 1 && bytes > new_bytes / (2 * cores as u64);
+            let lane = read_lane(source.clone(), new, reads_ahead, old.clone(), unmatched.clone());
+            (bytes, lane.boxed())
         }));
         origins.push(old);
     }
@@ -153,6 +156,7 @@ impl Input {
 async fn read_lane(
     source: Arc<RowSource>,
     new: BoundedRows,
+    reads_ahead: bool,
     origins: Arc<Origins>,
     unmatched: Arc<Unmatched>,
 ) -> Result<()> {
@@ -163,6 +167,9 @@ async fn read_lane(
         aligner.feed(side, batch)
     };
     let (bounds, mut new) = (new.bounds, Input::open(&source, &unmatched, Side::Insert, new.rows));
+    if reads_ahead {
+        new.batches = resources.ahead(new.batches);
+    }
     let open_old = |rows| {
         let input = Input::open(&source, &unmatched, Side::Delete, rows);
         Input { id: input.id, batches: resources.ahead(input.batches) }
