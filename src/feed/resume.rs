@@ -80,7 +80,8 @@ pub(super) fn options_in_schema(
 ) -> Result<Option<ChangesOptions>> {
     let history = SchemaHistory::up_to(cursor, table);
     if cursor.options_fingerprint != fingerprint(options) {
-        return Ok(history.wrote_with_old_names(cursor, options, schema).then(|| options.clone()));
+        let is_same = history.wrote_with_old_names(cursor, options, schema);
+        return Ok(is_same.then(|| history.without_dropped_columns(options, schema)));
     }
     let mut reused = None;
     let renamed = with_names_replaced(

@@ -20,6 +20,8 @@ use crate::model::{Error, Result};
 
 const MOST_BYTES: usize = 4 << 20;
 const MOST_LEVELS: usize = 500;
+/// A level of a type takes far more stack than an operator.
+const MOST_TYPE_LEVELS: usize = 50;
 /// Shorter chains stay as they were written.
 const LONG_CHAIN: usize = 32;
 
@@ -41,9 +43,7 @@ pub(crate) fn parse_within_limits<T: Send>(
         let limit = MOST_BYTES >> 20;
         return Err(Error::invalid(format!("the SQL is over the limit of {limit} MiB")).into());
     }
-    if has_deep_chain(text) {
-        return Err(too_deep().into());
-    }
+    check_tokens(text)?;
     std::thread::scope(|scope| {
         let parser = std::thread::Builder::new()
             .stack_size(STACK_BYTES + text.len() * STACK_BYTES_PER_BYTE)
@@ -53,23 +53,31 @@ pub(crate) fn parse_within_limits<T: Send>(
     })
 }
 
-/// Whether `text` nests what no visitor sees, as in `EXPLAIN EXPLAIN …` or `int[][]…`.
-fn has_deep_chain(text: &str) -> bool {
+/// Limits the nesting that no visitor sees, as in `EXPLAIN EXPLAIN …`, `int[][]…` or `ARRAY<ARRAY<…`.
+fn check_tokens(text: &str) -> Result<()> {
     // The parser reports what is no SQL.
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
-    let (mut explains, mut dimensions) = (0, 0);
-    tokens.iter().any(|token| {
+    let tokens = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_)));
+    let is_any = |token: &Token, keywords: &[Keyword]| matches!(token, Token::Word(word) if keywords.contains(&word.keyword));
+    let (mut explains, mut dimensions, mut types) = (0, 0, 0usize);
+    for (before, token) in tokens.tuple_windows() {
+        explains += usize::from(is_any(before, &[Keyword::EXPLAIN, Keyword::DESCRIBE]));
         match token {
-            Token::Whitespace(_) | Token::RBracket | Token::Number(..) => {}
-            Token::LBracket => dimensions += 1,
-            Token::Word(word) => {
-                explains +=
-                    usize::from([Keyword::EXPLAIN, Keyword::DESCRIBE].contains(&word.keyword));
-            }
-            _ => (explains, dimensions) = (0, 0),
+            Token::Word(_) => {}
+            Token::LBracket if *before == Token::RBracket => dimensions += 1,
+            Token::LBracket => dimensions = 0,
+            Token::Lt if is_any(before, &[Keyword::ARRAY, Keyword::STRUCT]) => types += 1,
+            Token::Gt => types = types.saturating_sub(1),
+            Token::ShiftRight => types = types.saturating_sub(2),
+            _ => explains = 0,
         }
-        explains > LONG_CHAIN || dimensions > MOST_LEVELS
-    })
+        if dimensions.max(types).max(explains) > MOST_TYPE_LEVELS {
+            return Err(Error::invalid(format!(
+                "a type, an index or an EXPLAIN is nested past the limit of {MOST_TYPE_LEVELS} levels"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Balances the chains of `OR` in a syntax tree, and checks its depth.
@@ -172,11 +180,11 @@ impl VisitorMut for Depth {
         if is_long_chain(&*expr) {
             *expr = balanced(std::mem::replace(expr, ast::Expr::value(ast::Value::Null)));
         }
-        self.descend(1)
+        self.descend(expr_levels(expr))
     }
 
-    fn post_visit_expr(&mut self, _: &mut ast::Expr) -> ControlFlow<Error> {
-        self.ascend(1)
+    fn post_visit_expr(&mut self, expr: &mut ast::Expr) -> ControlFlow<Error> {
+        self.ascend(expr_levels(expr))
     }
 }
 
@@ -199,6 +207,15 @@ impl TreeNodeRewriter for Depth {
     fn f_up(&mut self, expr: Expr) -> DataFusionResult<Transformed<Expr>> {
         self.0 -= 1;
         Ok(Transformed::no(expr))
+    }
+}
+
+/// Each field and index of `a.b[1].c` is planned as a call.
+fn expr_levels(expr: &ast::Expr) -> usize {
+    match expr {
+        ast::Expr::CompoundFieldAccess { access_chain, .. } => access_chain.len(),
+        ast::Expr::CompoundIdentifier(parts) => parts.len().saturating_sub(2).max(1),
+        _ => 1,
     }
 }
 

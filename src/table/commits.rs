@@ -17,7 +17,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::loaded::LoadedTable;
-use super::metadata::{LoggedSnapshot, MetadataLog, MetadataVersion, Snapshot};
+use super::metadata::{MetadataLog, MetadataVersion, Snapshot};
 use crate::model::{Error, Result};
 
 impl LoadedTable {
@@ -103,12 +103,15 @@ impl<'a> Versions<'a> {
     pub async fn had_parent_inside_commit(&mut self, child: &Snapshot) -> Result<bool> {
         while self.last_before(child.timestamp_ms).is_none() && self.follow_back().await? {}
         let Some(before) = self.last_before(child.timestamp_ms) else { return Ok(false) };
-        let is_parent =
-            |snapshot: &LoggedSnapshot| Some(snapshot.snapshot_id) == child.parent_snapshot_id;
-        Ok(self
-            .log_of(before)
-            .await?
-            .is_some_and(|log| !log.snapshots.iter().flatten().any(is_parent)))
+        let (parent, child_id) = (child.parent_snapshot_id, Some(child.snapshot_id));
+        if self.log_of(before).await?.is_none_or(|log| log.has(parent)) {
+            return Ok(false);
+        }
+        // With skewed clocks, the parent's own version may seem to be later than the child.
+        let Some((_, next)) = self.known.range(child.timestamp_ms..).next() else {
+            return Ok(true);
+        };
+        Ok(self.log_of(next).await?.is_none_or(|log| log.has(child_id)))
     }
 
     fn last_before(&self, time_ms: i64) -> Option<&MetadataVersion> {

@@ -177,16 +177,20 @@ pub(super) struct MetadataLog {
     pub uuid: Option<String>,
     #[serde(rename = "metadata-log", default)]
     pub versions: Vec<MetadataVersion>,
-    pub snapshots: Option<Vec<LoggedSnapshot>>,
+    snapshots: Option<Vec<LoggedSnapshot>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) struct LoggedSnapshot {
-    pub snapshot_id: i64,
+struct LoggedSnapshot {
+    snapshot_id: i64,
 }
 
 impl MetadataLog {
+    pub fn has(&self, snapshot_id: Option<i64>) -> bool {
+        self.snapshots.iter().flatten().any(|snapshot| Some(snapshot.snapshot_id) == snapshot_id)
+    }
+
     /// Parses the file read from `location`, gzipped or not. Also gives its size in memory.
     pub fn parse(location: &str, bytes: &[u8]) -> Result<(Self, usize)> {
         let log: Self = serde_json::from_slice(&unpacked(location, bytes)?)

@@ -273,10 +273,14 @@ async fn long_chains_work_or_name_a_limit() {
     }
 
     let ctx = session();
+    let indexed = (1..600).map(|at| format!("a[{at}] IS NULL")).join(" OR ");
+    assert!(sql(&ctx, &format!("SELECT 1 FROM (SELECT [1] a) WHERE {indexed}")).await.is_ok());
     for query in [
         format!("SELECT 1{}", "+1".repeat(200_000)),
         format!("SELECT 1{}", " UNION ALL SELECT 1".repeat(5_000)),
         format!("{}SELECT 1", "EXPLAIN ".repeat(2_000)),
+        format!("SELECT a{} FROM t", "['x']".repeat(20_000)),
+        format!("SELECT CAST(NULL AS {}int{})", "ARRAY<".repeat(20_000), ">".repeat(20_000)),
         format!("SELECT NULL::int{}", "[]".repeat(20_000)),
         format!("SELECT * FROM t{}", " PIVOT (sum(a) FOR b IN (1))".repeat(2_000)),
         format!("WITH t AS (SELECT 1){} SELECT 1", ", t AS (SELECT * FROM t)".repeat(3_000)),

@@ -2,6 +2,7 @@
 //!
 //! It is stored data. Fields are only ever added, and a reader refuses a later version.
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -103,15 +104,16 @@ impl Position {
         engine.query(&upsert, &values.map(String::as_str)).await.map(drop)
     }
 
-    /// The replicas of a database, without those that have been dropped.
+    /// The replicas of a database, without those that have been dropped or renamed.
     pub async fn read_all(engine: &mut dyn Engine) -> Result<Vec<(Target, Self)>> {
         let mut found = Vec::new();
         for schema in engine.schemas_with_positions().await? {
-            let select =
-                format!("SELECT target FROM {} ORDER BY 1", Target::positions_in(&schema).sql());
-            for table in engine.query(&select, &[]).await?.concat() {
+            let positions = Target::positions_in(&schema).sql();
+            let select = format!("SELECT target, state FROM {positions} ORDER BY 1");
+            for (table, state) in engine.query(&select, &[]).await?.into_iter().flatten().tuples() {
                 let target = Target { schema: schema.clone(), table };
-                if let Occupant::Replica { .. } = engine.occupant(&target).await?
+                if let Occupant::Replica { id } = engine.occupant(&target).await?
+                    && state.contains(&id.to_string())
                     && let Some(position) = Self::read(engine, &target).await?
                 {
                     found.push((target, position));

@@ -85,14 +85,22 @@ impl Sqlite {
     async fn create_again(&mut self, target: &Target, migration: &Migration<'_>) -> Result<()> {
         const DEPENDENTS: &str = "SELECT sql FROM main.sqlite_schema WHERE tbl_name = $1 \
             AND type IN ('index', 'trigger') AND sql IS NOT NULL AND name != $2";
-        const COLUMNS: &str = "SELECT name, type || coalesce(' DEFAULT (' || dflt_value || ')', '') \
-            FROM pragma_table_info($1)";
+        const COLUMNS: &str = "SELECT name, type || iif(\"notnull\", ' NOT NULL', '') \
+            || coalesce(' DEFAULT (' || dflt_value || ')', ''), CAST(hidden AS text) \
+            FROM pragma_table_xinfo($1)";
         let table = target.sql();
         let Occupant::Replica { id } = self.occupant(target).await? else {
             return Err(Error::bug("a locked replica lost its mark"));
         };
         let mut of_user = self.query(COLUMNS, &[&target.table]).await?;
         of_user.retain(|row| migration.old.all().iter().all(|column| column.name != row[0]));
+        if let Some(generated) = of_user.iter().find(|row| row[2] != "0") {
+            return Err(Error::destination(format!(
+                "SQLite: a new key or type would lose the generated column `{}`; \
+                 drop that, sync again, and then create it anew",
+                generated[0]
+            )));
+        }
         self.set_aside(target, &migration.dropped).await?;
         // Renames reach the text of indexes, triggers and views.
         for statement in migration.renames(&table) {

@@ -24,6 +24,8 @@ fn a_renamed_replica_does_not_take_over_a_position(db: &Db) {
     db.sql("DROP TABLE t");
     db.sql("ALTER TABLE older RENAME TO t");
     db.sync(table.path(), &[]).fails(1, "synced under another name");
+    db.home.run(&["sync", table.path(), &db.url, "--into=other"]).text();
+    assert_eq!(db.home.run(&["status", &db.url]).json().len(), 1);
 }
 
 fn verify_says_why_it_cannot_compare(db: &Db) {

@@ -137,6 +137,14 @@ fn names_stay_text_and_clashes_are_refused(db: &Db) {
 }
 
 #[test]
+fn a_generated_column_blocks_a_new_key_in_sqlite() {
+    let (db, table) = (Db::sqlite(), three_orders());
+    db.catch_up(&table, KEY);
+    db.sql("ALTER TABLE t ADD COLUMN loud AS (upper(name))");
+    db.sync(table.path(), &["--key=amount", "--reload"]).fails(1, "generated column `loud`");
+}
+
+#[test]
 #[ignore = "needs .ci/checks/sync"]
 fn a_schema_change_gives_way_to_a_long_reader() {
     const READER: &str = "SELECT count(*) FROM t, pg_sleep(600)";
