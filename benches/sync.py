@@ -79,8 +79,12 @@ class Bench:
     def load(self, rows: int) -> None:
         for file in range(FILES):
             self.table.append(orders(rows * file // FILES, rows * (file + 1) // FILES))
+        # The first load also pays for the server's first WAL files, which later ones use again.
+        self.sync()
+        self.psql(r"\copy replica TO all.bin (FORMAT binary)", "CREATE TABLE baseline (LIKE replica)")
+        self.psql("DROP TABLE replica")
         ours = self.sync()
-        self.psql(r"\copy replica TO all.bin (FORMAT binary)", "CREATE TABLE baseline (LIKE replica)", "CHECKPOINT")
+        self.psql("CHECKPOINT")
         copy = self.psql(r"\copy baseline FROM all.bin (FORMAT binary)")
         key = self.psql("ALTER TABLE baseline ADD PRIMARY KEY (id)")
         print(f"load of {rows:,} rows: sync {ours:.2f} s, \\copy {copy:.2f} s and its key {key:.2f} s", end="")

@@ -56,6 +56,21 @@ async fn a_few_changes_among_shuffled_rows_need_no_spill() {
 }
 
 #[tokio::test]
+async fn a_shuffle_into_one_file_loses_no_row_of_either_side() {
+    let mut table = shuffled("replace", |commit| commit.rewrite_files(|_| true));
+    table.layout.file_rows = ROWS as usize;
+    table.layout.shuffle = Some(2);
+    table.commit(|commit| {
+        commit.rewrite_files(|_| true);
+        commit.update(Mode::CopyOnWrite, "id IN (1, 39999)", &[("amount", "1")]);
+    });
+    assert_eq!(table.files().len(), 1);
+    let found = last_commit(&table, "", config()).await;
+    assert_eq!(found.rows(), ["DELETE 1 0", "DELETE 39999 0", "INSERT 1 1", "INSERT 39999 1"]);
+    assert_eq!(found.metric("rows_cancelled"), 79_996);
+}
+
+#[tokio::test]
 async fn a_faithful_compaction_is_read_once() {
     let table = shuffled("replace", |commit| commit.rewrite_files(|_| true));
     let found = last_commit(&table, "", config()).await;

@@ -93,6 +93,11 @@ impl Aligner {
         Ok(())
     }
 
+    /// Whether the streams have had little in common for so long that their orders must differ.
+    pub fn seems_reordered(&self) -> bool {
+        self.misses > 16
+    }
+
     /// Stops waiting for a match to the rows of `side`.
     pub fn give_up(&mut self, side: Side) {
         let track = &mut self.tracks[side];

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
-use futures::{FutureExt, TryStreamExt};
+use futures::{FutureExt, TryStreamExt, try_join};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
@@ -19,7 +19,7 @@ use crate::exec::compare::Aligner;
 use crate::exec::runtime::SpillBuffer;
 use crate::exec::schedule::StepWork;
 use crate::format::Batches;
-use crate::model::{ColumnBounds, Result, Side, Sides, Value};
+use crate::model::{ColumnBounds, Result, Side, Sides, Value, spawn, timed};
 
 /// A lone file is cut into ranges for several cores, of at least this many rows.
 const LEAST_RANGE_ROWS: u64 = 1 << 18;
@@ -52,16 +52,17 @@ pub(super) async fn read_side_by_side(
         (bytes, piece.boxed())
     };
     let (mut lanes, mut origins) = (Vec::new(), Vec::new());
-    let cores = source.resources.cores();
-    let new_bytes = large.inserts.iter().map(|new| new.rows.bytes()).fold(0, u64::saturating_add);
-    for family in families(cores, large) {
-        let old = Arc::new(Origins { guide, unclaimed: Mutex::new(family.deletes) });
+    for family in families(source.resources.cores(), large) {
+        let old = Arc::new(Origins {
+            guide,
+            has_one_lane: family.inserts.len() == 1,
+            unclaimed: Mutex::new(family.deletes),
+        });
         lanes.extend(family.inserts.into_iter().map(|new| {
-            let bytes = new.rows.bytes();
-            // The other cores would wait for a long lane, so its decoding gets a task of its own.
-            let reads_ahead = cores > 1 && bytes > new_bytes / (2 * cores as u64);
-            let lane = read_lane(source.clone(), new, reads_ahead, old.clone(), unmatched.clone());
-            (bytes, lane.boxed())
+            (
+                new.rows.bytes(),
+                read_lane(source.clone(), new, old.clone(), unmatched.clone()).boxed(),
+            )
         }));
         origins.push(old);
     }
@@ -97,6 +98,7 @@ fn families(cores: usize, files: Sides<Vec<BoundedRows>>) -> Vec<Sides<Vec<Bound
 /// The old files that no new file is being compared with yet.
 struct Origins {
     guide: Option<usize>,
+    has_one_lane: bool,
     unclaimed: Mutex<Vec<BoundedRows>>,
 }
 
@@ -156,7 +158,6 @@ impl Input {
 async fn read_lane(
     source: Arc<RowSource>,
     new: BoundedRows,
-    reads_ahead: bool,
     origins: Arc<Origins>,
     unmatched: Arc<Unmatched>,
 ) -> Result<()> {
@@ -167,9 +168,6 @@ async fn read_lane(
         aligner.feed(side, batch)
     };
     let (bounds, mut new) = (new.bounds, Input::open(&source, &unmatched, Side::Insert, new.rows));
-    if reads_ahead {
-        new.batches = resources.ahead(new.batches);
-    }
     let open_old = |rows| {
         let input = Input::open(&source, &unmatched, Side::Delete, rows);
         Input { id: input.id, batches: resources.ahead(input.batches) }
@@ -194,10 +192,31 @@ async fn read_lane(
             }
         }
         unmatched.push(new.id, aligner.take_unmatched(Side::Insert)).await?;
+        if origins.has_one_lane && aligner.seems_reordered() {
+            break;
+        }
     }
     metrics.rows_cancelled.add(aligner.cancelled);
-    let Some(old) = old else { return Ok(()) };
     aligner.give_up(Side::Delete);
-    unmatched.push(old.id, aligner.take_unmatched(Side::Delete)).await?;
-    old.give_up(&unmatched).await
+    if let Some(old) = &old {
+        unmatched.push(old.id, aligner.take_unmatched(Side::Delete)).await?;
+    }
+    let mut rest: Vec<Input> = old.into_iter().collect();
+    if !(origins.has_one_lane && aligner.seems_reordered()) {
+        return give_up_all(rest, unmatched).await;
+    }
+    // As after a sort into one file. In step, the two sides would hardly keep two cores busy.
+    let unclaimed = std::mem::take(&mut *origins.unclaimed.lock());
+    rest.extend(
+        unclaimed.into_iter().map(|old| Input::open(&source, &unmatched, Side::Delete, old.rows)),
+    );
+    let of_old = timed(metrics.elapsed_compute.clone(), give_up_all(rest, unmatched.clone()));
+    try_join!(spawn(of_old), new.give_up(&unmatched)).map(drop)
+}
+
+async fn give_up_all(inputs: Vec<Input>, unmatched: Arc<Unmatched>) -> Result<()> {
+    for input in inputs {
+        input.give_up(&unmatched).await?;
+    }
+    Ok(())
 }

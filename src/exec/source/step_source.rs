@@ -17,6 +17,8 @@ use crate::plan::{EqualityRun, FileChange, common_prefix};
 
 /// How many files of a group have their deletes resolved at once.
 const FILES_AT_ONCE: usize = 64;
+/// A file that packs its rows more tightly weighs by its rows, since it is read ahead unpacked.
+const LEAST_ROW_BYTES: u64 = 24;
 
 /// The rows of a partition's share of one step.
 #[derive(Clone)]
@@ -49,7 +51,9 @@ impl StepSource {
     pub fn streamed(&self, side: Side) -> Batches {
         let step = self.clone();
         let read = move |at: usize| {
-            let (step, size) = (step.clone(), step.work.streamed[side][at].change.file.size);
+            let file = &step.work.streamed[side][at].change.file;
+            let size = file.size.max(file.record_count.saturating_mul(LEAST_ROW_BYTES));
+            let step = step.clone();
             let batches = async move {
                 let FilePart { change, rows: range } = &step.work.streamed[side][at];
                 let mut rows = step.changed(change).await?.take(side);
