@@ -165,3 +165,15 @@ pub async fn feed_error(ctx: &SessionContext, query: &str) -> Error {
     let error = failure(ctx, query).await;
     Error::find(&error).unwrap_or_else(|| panic!("{query}\nuntyped error: {error}")).clone()
 }
+
+/// A read ahead that was not needed lets go when the runtime next reaches its aborted task.
+pub async fn assert_pool_empties(ctx: &SessionContext) {
+    let pool = &ctx.runtime_env().memory_pool;
+    for _ in 0..1_000 {
+        if pool.reserved() == 0 {
+            return;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    panic!("{} bytes stay reserved", pool.reserved());
+}

@@ -9,7 +9,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 
-use crate::harness::{config, failure, run, session_with};
+use crate::harness::{assert_pool_empties, config, failure, run, session_with};
 use crate::support::{Mode, Scope, TestTable, orders};
 
 const ROWS: i64 = 60_000;
@@ -38,7 +38,7 @@ async fn summary(table: &TestTable, options: &str) -> Vec<String> {
     let feed = format!("SELECT * FROM changes('{}', 'main~1'{options})", table.path());
     let outcome = run(&ctx, &feed).await;
     assert!(outcome.metric("spill_count") > 0 && outcome.metric("spilled_bytes") > 0);
-    assert_eq!(ctx.runtime_env().memory_pool.reserved(), 0);
+    assert_pool_empties(&ctx).await;
 
     let totals = SessionContext::new();
     totals

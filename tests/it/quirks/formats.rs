@@ -19,8 +19,8 @@ use crate::bad_input::{FEED, session_of};
 use crate::fixtures::format_fixture;
 use crate::fuzz::mutate;
 use crate::harness::{
-    NO_CACHES, config, feed_error, rows, run, seeds, session, session_caching, session_with,
-    try_run,
+    NO_CACHES, assert_pool_empties, config, feed_error, rows, run, seeds, session, session_caching,
+    session_with, try_run,
 };
 use crate::support::{Change, Mode, Scope, TestTable, commit_in_formats, orders, primitive_schema};
 
@@ -121,7 +121,7 @@ async fn wide_rows_come_in_small_batches_within_a_small_pool() {
         assert_eq!(found.row_count(), 120);
         let most_rows = found.batches.iter().map(|batch| batch.num_rows()).max().unwrap();
         assert!(most_rows * 50_000 < POOL_BYTES / 2, "{format}: {most_rows} rows");
-        assert_eq!(ctx.runtime_env().memory_pool.reserved(), 0);
+        assert_pool_empties(&ctx).await;
     }
 }
 

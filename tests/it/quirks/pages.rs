@@ -27,7 +27,9 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value as Json, json};
 
 use super::forge::{batch, column, parquet, swap, table_of_ids};
-use crate::harness::{config, feed_error, rows, run, seeds, session, session_with};
+use crate::harness::{
+    assert_pool_empties, config, feed_error, rows, run, seeds, session, session_with,
+};
 use crate::support::{Mode, lines};
 
 const ROWS: i64 = 2_000;
@@ -78,7 +80,7 @@ async fn check_chosen_rows(
             rows(&ctx, &format!("SELECT {names} FROM changes('{}', {window})", table.path())).await;
         assert!(found.iter().eq(chosen.map(|(line, _)| line).sorted()), "{window}");
     }
-    assert_eq!(ctx.runtime_env().memory_pool.reserved(), 0);
+    assert_pool_empties(&ctx).await;
 }
 
 #[tokio::test]
