@@ -56,8 +56,8 @@ pub use feed::{
     AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, StoredCursor,
 };
 pub use model::{
-    Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Result,
-    SchemaChange, SchemaChangeKind, Shape, Steps, escape_controls, variant_to_json,
+    Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Remedy,
+    Result, SchemaChange, SchemaChangeKind, Shape, Steps, escape_controls, variant_to_json,
 };
 pub use output::{BatchWriter, OutputFormat, OutputStyle, schema_with_field_ids};
 pub use plan::{DeltaPlan, Fallback, FileChange, Step, Strategy};

@@ -5,7 +5,7 @@ use std::io;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
-use datafusion_iceberg_changes::Error;
+use datafusion_iceberg_changes::{Detail, Error, Remedy};
 
 use crate::cli::logging::print_error;
 
@@ -55,13 +55,29 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::NeedsFullReload(detail) => Failure::NeedsFullReload(detail.to_string()),
+            Error::NeedsFullReload(detail) => Failure::NeedsFullReload(with_flag(&detail)),
             Error::SchemaChanged { detail, .. } => Failure::SchemaChanged(detail.to_string()),
             Error::Destination(_) if is_closed_pipe(&error) => Failure::ClosedPipe,
+            Error::InvalidRequest(detail) | Error::Destination(detail) => {
+                Failure::Error(with_flag(&detail))
+            }
             Error::Engine(error) => Failure::Error(plain_message(&error)),
             error => Failure::Error(error.to_string()),
         }
     }
+}
+
+/// The library's message, and the flag for the remedy that it recommends.
+fn with_flag(detail: &Detail) -> String {
+    let flag = match detail.remedy() {
+        None => return detail.to_string(),
+        Some(Remedy::GuessVersion) => "--guess-version",
+        Some(Remedy::DefineCatalog) => "--catalog NAME --property uri=…",
+        Some(Remedy::ChooseCatalog) => "--catalog NAME",
+        Some(Remedy::Adopt) => "--adopt",
+        Some(Remedy::Reload) => "--reload",
+    };
+    format!("{detail}\nFor that, run again with {flag}.")
 }
 
 fn is_closed_pipe(error: &Error) -> bool {

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::cursor::{Cursor, fingerprint};
 use super::option_names::{Spelling, with_names_replaced};
 use super::schema_changes::name_was_reused;
-use crate::model::{ChangesOptions, Error, Result};
+use crate::model::{ChangesOptions, Error, Remedy, Result};
 use crate::table::LoadedTable;
 
 pub(super) fn check_version(cursor: &Cursor) -> Result<()> {
@@ -62,8 +62,9 @@ pub(super) fn other_options(is_for_replica: bool) -> Error {
     if is_for_replica {
         return Error::invalid(
             "the replica was synced with another key, columns or filter; \
-             repeat those, or pass --reload to change them",
-        );
+             repeat those, or reload it to change them",
+        )
+        .with_remedy(Remedy::Reload);
     }
     Error::invalid(
         "the cursor was written with other options (key, updates, columns, filter, deletes, \

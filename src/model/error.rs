@@ -59,6 +59,18 @@ pub struct Detail {
     table: Option<String>,
     message: String,
     cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    remedy: Option<Remedy>,
+}
+
+/// A setting that a message recommends in plain words, so that the command can name its flag.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    GuessVersion,
+    DefineCatalog,
+    ChooseCatalog,
+    Adopt,
+    Reload,
 }
 
 impl Detail {
@@ -71,11 +83,16 @@ impl Detail {
     pub fn message(&self) -> &str {
         &self.message
     }
+
+    #[doc(hidden)]
+    pub fn remedy(&self) -> Option<Remedy> {
+        self.remedy
+    }
 }
 
 impl From<String> for Detail {
     fn from(message: String) -> Self {
-        Detail { table: None, message: printable(&message), cause: None }
+        Detail { table: None, message: printable(&message), cause: None, remedy: None }
     }
 }
 
@@ -157,6 +174,13 @@ impl Error {
     pub(crate) fn in_table(mut self, table: &str) -> Self {
         if let Some(detail) = self.detail_mut() {
             detail.table.get_or_insert_with(|| printable(table));
+        }
+        self
+    }
+
+    pub(crate) fn with_remedy(mut self, remedy: Remedy) -> Self {
+        if let Some(detail) = self.detail_mut() {
+            detail.remedy = Some(remedy);
         }
         self
     }

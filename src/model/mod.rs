@@ -19,7 +19,7 @@ mod variant;
 
 pub use bound::Bound;
 pub use change_type::{ChangeType, Dialect};
-pub use error::{Detail, Error, Result};
+pub use error::{Detail, Error, Remedy, Result};
 pub(crate) use field_ids::{child_fields, field_with_ids, relabelled};
 pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
