@@ -10,10 +10,10 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use super::known_properties::{check_property, is_slip_for};
-use super::lake::LakeCatalog;
-use super::locator::CatalogRef;
 use super::pyiceberg::Config;
-use super::source::TableSource;
+use crate::catalog::client::LakeCatalog;
+use crate::catalog::locator::CatalogRef;
+use crate::catalog::source::TableSource;
 use crate::model::{Error, Result, one_of};
 use crate::storage::{LakeStores, Properties};
 

@@ -15,9 +15,9 @@ use url::Url;
 use super::responses::{ConfigResponse, ListResponse, TableResponse};
 use super::session::Session;
 use super::vending::{StoreSettings, TableVendor};
-use crate::catalog::http::Answer;
+use crate::catalog::client::http::Answer;
+use crate::catalog::client::settings::Settings;
 use crate::catalog::locator::{Entry, EntryTag, Locator, Metadata};
-use crate::catalog::settings::Settings;
 use crate::model::Result;
 use crate::storage::{Backend, Properties, ScopedStores};
 

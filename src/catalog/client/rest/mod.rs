@@ -9,4 +9,4 @@ mod signer;
 mod vending;
 
 pub(super) use client::RestCatalog;
-pub(super) use lazy_vendor::renewed_stores;
+pub(in crate::catalog) use lazy_vendor::renewed_stores;

@@ -11,8 +11,8 @@ use tokio::sync::OnceCell;
 
 use super::catalog_table::{CatalogTable, Version};
 use super::iceberg_catalog::entry_of;
-use super::locator::CatalogRef;
 use super::path_table::PathTable;
+use crate::catalog::locator::CatalogRef;
 use crate::model::{Error, Metrics, Result};
 use crate::storage::{Caches, Files, absolute_location};
 use crate::table::LoadedTable;
@@ -65,7 +65,7 @@ impl TableSource {
     }
 
     /// As [`Self::catalog`], with what to suggest if not even the table's namespace exists.
-    pub(super) fn catalog_with_advice(
+    pub(in crate::catalog) fn catalog_with_advice(
         catalog: CatalogRef,
         table: TableIdent,
         advice: Option<String>,
@@ -123,7 +123,7 @@ impl TableSource {
     }
 
     #[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
-    pub(super) fn with_catalog_name(mut self, name: &str) -> Self {
+    pub(in crate::catalog) fn with_catalog_name(mut self, name: &str) -> Self {
         self.catalog_name = Some(name.to_lowercase());
         self
     }

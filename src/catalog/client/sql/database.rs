@@ -9,7 +9,7 @@ use sqlx::{Column, ColumnIndex, ConnectOptions, Connection, Decode, Row, Type};
 
 use super::failure::{DatabaseKind, is_lasting};
 use super::uri::Address;
-use crate::catalog::settings::Settings;
+use crate::catalog::client::settings::Settings;
 use crate::model::{Error, Result};
 
 /// The text values of a row that are not NULL, by column name in lower case.

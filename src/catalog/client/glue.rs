@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use super::http::{Answer, Http};
-use super::locator::{Entry, Locator, catalog_backend};
 use super::metastore::{Parameters, is_iceberg, metadata_location};
 use super::settings::Settings;
 use super::sigv4::Sigv4;
+use crate::catalog::locator::{Entry, Locator, catalog_backend};
 use crate::model::Result;
 use crate::storage::{Backend, public_endpoint};
 

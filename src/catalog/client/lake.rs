@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use iceberg::{NamespaceIdent, TableIdent};
 use tokio::sync::OnceCell;
 
-use super::locator::{CatalogRef, Entry, Locator};
 use super::settings::Settings;
+use crate::catalog::locator::{CatalogRef, Entry, Locator};
 use crate::model::{Result, one_of};
 
 /// The longest that one call may take, with connecting.

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use iceberg::{NamespaceIdent, TableIdent};
 use parking_lot::Mutex;
 
-use super::locator::{CatalogRef, Entry, Locator, catalog_backend};
-use super::source::TableSource;
+use super::table_source::TableSource;
+use crate::catalog::locator::{CatalogRef, Entry, Locator, catalog_backend};
 use crate::model::Result;
 use crate::storage::{Backend, Properties};
 
@@ -82,8 +82,9 @@ impl OneTable {
         let name = self.catalog_name.clone();
         #[cfg(feature = "rest-catalog")]
         if let Some(properties) = access.vendor.clone() {
-            let catalog = super::settings::Settings { name, properties };
-            let stores = super::rest::renewed_stores(catalog, table.clone(), &access.properties);
+            let catalog = crate::catalog::client::Settings { name, properties };
+            let stores =
+                crate::catalog::client::renewed_stores(catalog, table.clone(), &access.properties);
             return Backend::Scoped(Arc::new(stores));
         }
         catalog_backend(&access.properties)

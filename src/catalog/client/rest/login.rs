@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 use tokio::sync::Mutex;
 
-use crate::catalog::http::{Answer, Http};
-use crate::catalog::settings::Settings;
+use crate::catalog::client::http::{Answer, Http};
+use crate::catalog::client::settings::Settings;
 use crate::model::Result;
 
 /// How long before its end a token is renewed, unless that is over half its life.

@@ -12,9 +12,9 @@ use url::Url;
 
 use super::connection::Argument::{self, Struct, Text, Texts};
 use super::connection::{Connection, Value};
+use crate::catalog::client::metastore::{Parameters, is_iceberg, metadata_location};
+use crate::catalog::client::settings::Settings;
 use crate::catalog::locator::{Entry, Locator, catalog_backend};
-use crate::catalog::metastore::{Parameters, is_iceberg, metadata_location};
-use crate::catalog::settings::Settings;
 use crate::model::{Error, Result};
 use crate::storage::Backend;
 

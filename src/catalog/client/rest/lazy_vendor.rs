@@ -5,7 +5,7 @@ use iceberg::TableIdent;
 use tokio::sync::OnceCell;
 
 use super::client::RestCatalog;
-use crate::catalog::settings::Settings;
+use crate::catalog::client::settings::Settings;
 use crate::model::Result;
 use crate::storage::{Properties, ScopedStores, Scopes, Vendor};
 

@@ -6,10 +6,10 @@ use serde_json::Value as Json;
 use url::Url;
 
 use super::login::Login;
-use crate::catalog::http::{Answer, Http};
-use crate::catalog::settings::Settings;
+use crate::catalog::client::http::{Answer, Http};
+use crate::catalog::client::settings::Settings;
 #[cfg(feature = "aws")]
-use crate::catalog::sigv4::Sigv4;
+use crate::catalog::client::sigv4::Sigv4;
 use crate::model::Result;
 use crate::storage::Properties;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use iceberg::TableIdent;
 use parking_lot::Mutex;
 
-use super::locator::{CatalogRef, Entry, Metadata};
 use super::metadata_file::{self, MetadataFile};
+use crate::catalog::locator::{CatalogRef, Entry, Metadata};
 use crate::model::{Error, Result, one_of};
 use crate::storage::{Caches, Files};
 use crate::table::{LoadedTable, TableMetadata};

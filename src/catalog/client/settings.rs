@@ -6,7 +6,7 @@ use crate::model::{Error, Result};
 use crate::storage::Properties;
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(in crate::catalog) struct Settings {
     pub name: String,
     pub properties: Properties,
 }

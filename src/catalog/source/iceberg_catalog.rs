@@ -7,7 +7,7 @@ use iceberg::spec::FormatVersion;
 use iceberg::table::Table;
 use iceberg::{Catalog, ErrorKind, NamespaceIdent, TableIdent};
 
-use super::locator::{CatalogRef, Entry, Locator, Metadata};
+use crate::catalog::locator::{CatalogRef, Entry, Locator, Metadata};
 use crate::model::{Error, Result};
 use crate::storage::{Backend, causes};
 

@@ -5,8 +5,8 @@ use iceberg::{NamespaceIdent, TableIdent};
 use itertools::Itertools;
 
 use super::database::{Database, TextRow};
+use crate::catalog::client::settings::Settings;
 use crate::catalog::locator::{Entry, Locator, catalog_backend};
-use crate::catalog::settings::Settings;
 use crate::model::{Result, one_of};
 use crate::storage::Backend;
 
