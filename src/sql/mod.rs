@@ -1,61 +1,45 @@
 //! The feed in DataFusion: the table provider, the SQL functions and the keep-deletes rule.
 
-mod analyzer;
-mod arguments;
-mod blocking;
-mod calls;
-mod catalog;
-mod changed_columns;
-mod endless_statements;
-mod functions;
-mod history;
-mod keep_deletes;
-mod listings;
+mod function;
+mod function_names;
 mod live;
-mod lookup;
-mod mark_joins;
-mod physical_rules;
 mod provider;
-mod query_tables;
-#[cfg(feature = "lake-catalog")]
-mod resolver;
-mod show_tables;
-mod spark_clause;
-mod summaries;
-mod tables;
-mod unbuffered;
-mod variant_functions;
+mod resolve;
+mod rule;
+mod statement;
+mod workaround;
 
 use std::sync::Arc;
 
 use datafusion::common::SchemaError;
 use datafusion::error::{DataFusionError, Result};
-use datafusion::execution::FunctionRegistry;
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::ScalarUDF;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
 
+pub use live::is_live;
+pub(crate) use provider::QueryTables;
+pub use provider::{
+    ChangesTableProvider, Distributed, SnapshotRange, list_snapshots, list_steps, register_table,
+};
 #[cfg(feature = "proto")]
-pub(crate) use blocking::wait_for;
-pub use catalog::register_catalog;
+pub(crate) use provider::{CurrentRows, Listed, Listing};
+pub use resolve::register_catalog;
 #[cfg(feature = "proto")]
-pub(crate) use listings::{Listed, Listing};
-pub use listings::{list_snapshots, list_steps};
-pub use provider::{ChangesTableProvider, Distributed, SnapshotRange};
-pub(crate) use query_tables::QueryTables;
-#[cfg(feature = "proto")]
-pub(crate) use tables::CurrentRows;
-pub use tables::register_table;
-pub use unbuffered::is_live;
+pub(crate) use resolve::wait_for;
 
-use self::keep_deletes::KeepDeletes;
-use self::mark_joins::RefreshMarkJoins;
+use self::live::Unbuffer;
+use self::rule::{KeepDeletes, MatchApplyOrder};
+use self::workaround::{RefreshMarkJoins, VetDynamicFilters};
 use crate::model::Error;
 use crate::request::{ChainPlanner, advice_to_quote};
 use crate::storage::Caches;
 
 /// Those of this crate, which a machine that decodes a plan may not have registered.
 pub(crate) fn scalar_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
-    variant_functions::variant_functions().chain([Arc::new(changed_columns::changed_columns())])
+    function::variant_functions().chain([Arc::new(function::changed_columns())])
 }
 
 /// Adds `changes()`, `change_events()`, `history()`, `table_at()` and the other functions
@@ -63,7 +47,7 @@ pub(crate) fn scalar_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
 ///
 /// The session gets default [`Caches`] unless it has some, and forgets its prepared statements.
 pub fn register(ctx: &SessionContext) -> Result<()> {
-    for function in functions::Function::ALL {
+    for function in function_names::Function::ALL {
         ctx.register_udtf(function.name(), Arc::new(function));
     }
     for function in scalar_functions() {
@@ -72,16 +56,16 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
     let optimizers = {
         let state = ctx.state_ref();
         let mut state = state.write();
-        if state.analyzer().rules.iter().any(|rule| rule.name() == keep_deletes::NAME) {
+        if state.analyzer().rules.iter().any(|rule| rule.name() == rule::NAME) {
             return Ok(());
         }
-        *state = physical_rules::with_physical_rules(&state);
+        *state = with_physical_rules(&state);
         let caches = Caches::of(state.config());
         state.config_mut().set_extension(caches);
-        state.add_analyzer_rule(Arc::new(analyzer::ReadyQuery));
+        state.add_analyzer_rule(Arc::new(rule::ReadyQuery));
         state.add_analyzer_rule(Arc::new(KeepDeletes));
         state.register_expr_planner(Arc::new(ChainPlanner))?;
-        state.register_relation_planner(Arc::new(calls::CallPlanner))?;
+        state.register_relation_planner(Arc::new(function::CallPlanner))?;
         state.optimizers().to_vec()
     };
     // A session can only append an optimizer rule, and ours have their places.
@@ -98,6 +82,23 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
     Ok(())
 }
 
+/// `state` with the rules. A session cannot take any once it is built.
+fn with_physical_rules(state: &SessionState) -> SessionState {
+    let mut rules = state.physical_optimizers().to_vec();
+    let check = rules.iter().position(|rule| rule.name() == SanityCheckPlan::new().name());
+    let last = check.unwrap_or(rules.len());
+    rules.insert(last, Arc::new(Unbuffer));
+    rules.insert(last, Arc::new(VetDynamicFilters));
+    rules.insert(0, Arc::new(MatchApplyOrder));
+    let mut rebuilt = SessionStateBuilder::new_from_existing(state.clone())
+        .with_session_id(state.session_id().to_owned())
+        .with_physical_optimizer_rules(rules)
+        .build();
+    // The builder turns off the default catalog, for any session made from this one's settings.
+    *rebuilt.config_mut() = state.config().clone();
+    rebuilt
+}
+
 /// [`SessionContext::sql`] on a session that has been [`register`]ed, with `SHOW TABLES` for
 /// catalogs, and Spark's clauses:
 ///
@@ -110,14 +111,14 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
 /// only once: the frame's first run reads the versions that were loaded to plan it.
 pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
     let state = ctx.state();
-    let statement = spark_clause::parse(&state, query)?;
-    if let Some(place) = show_tables::tables_to_show(&statement) {
-        return Ok(show_tables::show_tables(ctx, &place).await?);
+    let statement = function::parse(&state, query)?;
+    if let Some(place) = statement::tables_to_show(&statement) {
+        return Ok(statement::show_tables(ctx, &place).await?);
     }
     let tables = Arc::<QueryTables>::default();
     let planning = tables.clone().during(async move { state.statement_to_plan(statement).await });
-    let plan = blocking::off_runtime(planning).await?.map_err(with_advice)?;
-    endless_statements::check_finishes(ctx, &plan).await?;
+    let plan = resolve::off_runtime(planning).await?.map_err(with_advice)?;
+    statement::check_finishes(ctx, &plan).await?;
     let (mut state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
     state.config_mut().set_extension(tables);
     Ok(DataFrame::new(state, plan))

@@ -22,7 +22,7 @@ use datafusion::physical_plan::{
 };
 use itertools::Itertools;
 
-use super::live::LiveChangesExec;
+use super::exec::LiveChangesExec;
 use crate::model::Error;
 
 /// Whether `plan` reads a feed that follows its table, so that its rows should be shown as they come.
@@ -31,7 +31,7 @@ pub fn is_live(plan: &Arc<dyn ExecutionPlan>) -> bool {
 }
 
 #[derive(Debug)]
-pub(super) struct Unbuffer;
+pub(crate) struct Unbuffer;
 
 impl PhysicalOptimizerRule for Unbuffer {
     fn name(&self) -> &str {
@@ -87,7 +87,7 @@ fn unbuffered(
     plan.with_new_children(children).map(Transformed::yes)
 }
 
-pub(super) fn never_finishes(operator: &str) -> Error {
+pub(crate) fn never_finishes(operator: &str) -> Error {
     Error::invalid(format!(
         "the query would never finish: its {operator} is pipeline breaking, and a feed with \
          `follow => true` has no end; drop `follow`, or what waits for the end"

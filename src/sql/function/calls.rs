@@ -17,16 +17,16 @@ use datafusion::sql::sqlparser::ast::{
 use itertools::Itertools;
 
 use super::arguments::{Arguments, name_for_next};
-use super::blocking::wait_for;
-use super::functions::{Function, snowflake_clause};
-use super::history::History;
-use super::listings::Listing;
-use super::lookup::{Lookup, shown};
-use super::provider::ChangesTableProvider;
-use super::query_tables::QueryTables;
-use super::tables::CurrentRows;
 use crate::model::{ChangesOptions, Error, Result, Shape};
 use crate::request::BoundFeed;
+use crate::sql::function_names::{Function, snowflake_clause};
+use crate::sql::provider::ChangesTableProvider;
+use crate::sql::provider::CurrentRows;
+use crate::sql::provider::History;
+use crate::sql::provider::Listing;
+use crate::sql::provider::QueryTables;
+use crate::sql::resolve::wait_for;
+use crate::sql::resolve::{Lookup, shown};
 
 impl Function {
     async fn provider(
@@ -96,7 +96,7 @@ impl TableFunctionImpl for Function {
 /// Plans calls of the functions. DataFusion's own planning refuses named arguments, or under
 /// `LATERAL` drops their names, and takes a bare table name for a column.
 #[derive(Debug)]
-pub(super) struct CallPlanner;
+pub(crate) struct CallPlanner;
 
 impl RelationPlanner for CallPlanner {
     fn plan_relation(

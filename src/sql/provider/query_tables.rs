@@ -4,7 +4,7 @@
 //!
 //! | When | By |
 //! |---|---|
-//! | [`sql`](super::sql) plans it | [`QueryTables::planning`]; its first run takes those tables over |
+//! | [`sql`](crate::sql()) plans it | [`QueryTables::planning`]; its first run takes those tables over |
 //! | it runs in a registered session | an analyzer rule, which hands its providers one `QueryTables` |
 //! | it runs in another session | its [`Run`] |
 
@@ -84,7 +84,7 @@ impl fmt::Debug for QueryTables {
 /// The scans of one query get states of one session with one start time. So do those of a kept
 /// `DataFrame`'s next run, but by then the last run's operators have started or are gone.
 #[derive(Default)]
-pub(super) struct Run {
+pub(crate) struct Run {
     session_id: String,
     started: Option<DateTime<Utc>>,
     pub tables: Arc<QueryTables>,

@@ -12,16 +12,16 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
 use datafusion::optimizer::AnalyzerRule;
 
-use super::history::History;
-use super::listings::Listing;
-use super::provider::ChangesTableProvider;
-use super::query_tables::QueryTables;
-use super::tables::CurrentRows;
 use crate::request::{in_microseconds, shallow};
+use crate::sql::provider::ChangesTableProvider;
+use crate::sql::provider::CurrentRows;
+use crate::sql::provider::History;
+use crate::sql::provider::Listing;
+use crate::sql::provider::QueryTables;
 
 /// Makes the scans share their versions of the tables, and the expressions safe to optimize.
 #[derive(Debug)]
-pub(super) struct ReadyQuery;
+pub(crate) struct ReadyQuery;
 
 impl AnalyzerRule for ReadyQuery {
     fn name(&self) -> &str {

@@ -9,11 +9,11 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ShowStatementOptions};
 use itertools::Itertools;
 
-use super::catalog::{LazyCatalog, LocalFirst};
 use crate::model::{Error, Result};
+use crate::sql::resolve::{LazyCatalog, LocalFirst};
 
 /// The parts of the name after `IN`, if `statement` is `SHOW TABLES [IN name]`.
-pub(super) fn tables_to_show(statement: &Statement) -> Option<Vec<String>> {
+pub(crate) fn tables_to_show(statement: &Statement) -> Option<Vec<String>> {
     let Statement::Statement(statement) = statement else { return None };
     let ast::Statement::ShowTables { show_options, .. } = &**statement else { return None };
     let ShowStatementOptions {
@@ -31,7 +31,7 @@ pub(super) fn tables_to_show(statement: &Statement) -> Option<Vec<String>> {
 }
 
 /// The tables in `place`, which is a catalog, a namespace, both or nothing.
-pub(super) async fn show_tables(ctx: &SessionContext, place: &[String]) -> Result<DataFrame> {
+pub(crate) async fn show_tables(ctx: &SessionContext, place: &[String]) -> Result<DataFrame> {
     let default = ctx.copied_config().options().catalog.default_catalog.clone();
     // The other catalogs of a configuration file may be out of reach.
     let has_default_lake = ctx.catalog(&default).is_some_and(|catalog| catalog.is::<LocalFirst>());

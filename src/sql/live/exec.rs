@@ -32,7 +32,7 @@ const RETRIES: usize = 20;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub(super) struct LiveChangesExec {
+pub(crate) struct LiveChangesExec {
     feed: Arc<BoundFeed>,
     query: Query,
     poll_interval: Duration,

@@ -22,19 +22,19 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::{AnalyzerRule, OptimizerConfig, OptimizerRule};
 use itertools::Itertools;
 
-use super::provider::ChangesTableProvider;
 use crate::model::{ChangeType, Dialect, Label, Output};
 use crate::request::{
     Rule, fields_read, has_parameter, is_self_contained, rename_columns, substitute, unqualified,
     with_stand_in,
 };
+use crate::sql::provider::ChangesTableProvider;
 
-pub(super) const NAME: &str = "iceberg_changes_keep_deletes";
+pub(crate) const NAME: &str = "iceberg_changes_keep_deletes";
 /// Starts the name of a column that is brought up from a feed for a widened conjunct.
 const MARK: &str = "__iceberg_changes_unjudged";
 
 #[derive(Debug)]
-pub(super) struct KeepDeletes;
+pub(crate) struct KeepDeletes;
 
 impl AnalyzerRule for KeepDeletes {
     fn name(&self) -> &str {

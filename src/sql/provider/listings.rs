@@ -18,7 +18,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use super::provider::ChangesTableProvider;
+use super::changes::ChangesTableProvider;
 use super::query_tables::QueryTables;
 use super::summaries::{engine, is_writers_own, summaries, summary_type};
 use crate::catalog::TableSource;

@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
 
-use super::provider::ChangesTableProvider;
+use super::changes::ChangesTableProvider;
 use super::query_tables::QueryTables;
 use crate::catalog::TableSource;
 use crate::model::{Bound, ChangesOptions, Error, Result, arrow_schema, printable};

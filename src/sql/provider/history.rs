@@ -24,7 +24,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use itertools::Itertools;
 
-use super::provider::ChangesTableProvider;
+use super::changes::ChangesTableProvider;
 use super::query_tables::QueryTables;
 use crate::exec::comparable;
 use crate::model::{
@@ -44,7 +44,7 @@ const END_SNAPSHOT: &str = "__history_end_snapshot";
 const END_TIME: &str = "__history_end_time";
 
 #[derive(Clone, Debug)]
-pub(super) struct History {
+pub(crate) struct History {
     feed: Arc<BoundFeed>,
     schema: SchemaRef,
     /// Whether this is the provider of a scan whose name tells it from other histories.

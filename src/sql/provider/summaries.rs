@@ -11,14 +11,14 @@ use crate::model::Result;
 use crate::table::Snapshot;
 
 /// The type of [`summaries`].
-pub(super) fn summary_type() -> DataType {
+pub(crate) fn summary_type() -> DataType {
     let entry =
         vec![Field::new("keys", DataType::Utf8, false), Field::new("values", DataType::Utf8, true)];
     DataType::Map(Arc::new(Field::new_struct("entries", entry, false)), false)
 }
 
 /// For each of `snapshots`, a map of the entries of its summary that are `wanted`.
-pub(super) fn summaries(
+pub(crate) fn summaries(
     snapshots: &[Snapshot],
     wanted: fn(&str, &str) -> bool,
 ) -> Result<ArrayRef> {
@@ -37,7 +37,7 @@ pub(super) fn summaries(
 }
 
 /// Whether an entry is the writer's own, rather than what Iceberg's libraries record of any commit.
-pub(super) fn is_writers_own(key: &str, value: &str) -> bool {
+pub(crate) fn is_writers_own(key: &str, value: &str) -> bool {
     const NAMES: [&str; 5] = [
         "operation",
         "engine-name",
@@ -53,7 +53,7 @@ pub(super) fn is_writers_own(key: &str, value: &str) -> bool {
 }
 
 /// The name and version of the engine, as far as it recorded them.
-pub(super) fn engine(snapshot: &Snapshot) -> Option<String> {
+pub(crate) fn engine(snapshot: &Snapshot) -> Option<String> {
     let name = snapshot.summary("engine-name")?;
     Some([name].into_iter().chain(snapshot.summary("engine-version")).join(" "))
 }

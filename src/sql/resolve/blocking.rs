@@ -65,7 +65,7 @@ pub(crate) fn wait_for<T: Send + 'static>(
 }
 
 /// Runs `planning` on a thread of its own, where [`wait_for`] blocks nothing else.
-pub(super) async fn off_runtime<T: Send + 'static>(
+pub(crate) async fn off_runtime<T: Send + 'static>(
     planning: impl Future<Output = T> + Send + 'static,
 ) -> Result<T> {
     let (runtime, planning) =

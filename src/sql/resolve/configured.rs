@@ -9,10 +9,10 @@ use datafusion::error::Result as DataFusionResult;
 use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 
+use super::catalog::{LocalFirst, register_catalog};
 use crate::catalog::{GuessVersions, TableResolver};
 use crate::model::{Error, Result};
-use crate::sql::catalog::{LocalFirst, register_catalog};
-use crate::sql::tables::{CurrentRows, register_table};
+use crate::sql::provider::{CurrentRows, register_table};
 
 impl TableResolver {
     /// Registers the tables and catalogs that `query` may name. No catalog is contacted.

@@ -33,7 +33,7 @@ const OPTIONS: [&str; 12] = [
 const NAMES_NEXT: &str = "names the next argument";
 
 /// An argument that gives the next one a name. An alias would not survive constant folding.
-pub(super) fn name_for_next(name: String) -> Expr {
+pub(crate) fn name_for_next(name: String) -> Expr {
     Expr::Literal(
         ScalarValue::Null,
         Some(FieldMetadata::from(BTreeMap::from([(NAMES_NEXT.to_owned(), name)]))),
@@ -41,7 +41,7 @@ pub(super) fn name_for_next(name: String) -> Expr {
 }
 
 /// The constant arguments of a call.
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     usage: &'static str,
     positional: std::vec::IntoIter<ScalarValue>,
     named: Vec<(String, ScalarValue)>,

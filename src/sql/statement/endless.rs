@@ -7,10 +7,10 @@ use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::prelude::SessionContext;
 
-use super::provider::ChangesTableProvider;
-use super::unbuffered::never_finishes;
+use crate::sql::live::never_finishes;
+use crate::sql::provider::ChangesTableProvider;
 
-pub(super) async fn check_finishes(ctx: &SessionContext, statement: &LogicalPlan) -> Result<()> {
+pub(crate) async fn check_finishes(ctx: &SessionContext, statement: &LogicalPlan) -> Result<()> {
     let (name, input) = match statement {
         LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) => {
             ("CREATE TABLE", &create.input)

@@ -8,10 +8,10 @@ use datafusion::error::Result as DataFusionResult;
 use datafusion::prelude::SessionContext;
 use iceberg::TableIdent;
 
-use super::functions::Function;
-use super::tables::CurrentRows;
 use crate::catalog::{CatalogRef, TableSource};
 use crate::model::{Error, Result};
+use crate::sql::function_names::Function;
+use crate::sql::provider::CurrentRows;
 
 /// Makes the tables of `catalog` available as `name.namespace.table`.
 ///
@@ -28,7 +28,7 @@ pub fn register_catalog(ctx: &SessionContext, name: &str, catalog: impl Into<Cat
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct LazyCatalog(pub CatalogRef);
+pub(crate) struct LazyCatalog(pub CatalogRef);
 
 impl LazyCatalog {
     pub fn source(&self, namespace: &str, table: &str) -> Result<TableSource> {
@@ -78,7 +78,7 @@ impl SchemaProvider for LazyNamespace {
 /// The session's own schemas, then the default catalog's namespaces.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "lake-catalog"), allow(dead_code))]
-pub(super) struct LocalFirst {
+pub(crate) struct LocalFirst {
     pub local: Arc<dyn CatalogProvider>,
     pub lake: Arc<dyn CatalogProvider>,
     pub lake_name: String,

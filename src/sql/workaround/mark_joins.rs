@@ -10,7 +10,7 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 #[derive(Debug)]
-pub(super) struct RefreshMarkJoins;
+pub(crate) struct RefreshMarkJoins;
 
 impl RefreshMarkJoins {
     /// The rule that this one must follow.

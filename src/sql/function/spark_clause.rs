@@ -18,11 +18,11 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use itertools::Itertools;
 
-use super::functions::{Function, snowflake_clause};
 use crate::model::Error;
 use crate::request::{make_shallow, parse_within_limits};
+use crate::sql::function_names::{Function, snowflake_clause};
 
-pub(super) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
+pub(crate) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
     parse_within_limits(query, || {
         let mut statement = parse_with_clauses(state, query)?;
         let mut inner = &mut statement;

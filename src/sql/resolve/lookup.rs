@@ -6,19 +6,19 @@ use datafusion::sql::sqlparser::parser::Parser;
 use itertools::Itertools;
 
 use super::catalog::LazyCatalog;
-use super::query_tables::QueryTables;
-use super::tables::CurrentRows;
 use crate::catalog::TableSource;
 use crate::model::{Error, Result, one_of};
+use crate::sql::provider::CurrentRows;
+use crate::sql::provider::QueryTables;
 use crate::table::LoadedTable;
 
 /// How to call the table `name` in an error. A URL may hold credentials.
-pub(super) fn shown(name: &str) -> String {
+pub(crate) fn shown(name: &str) -> String {
     TableSource::path(name).name().to_owned()
 }
 
 /// Where and how one call looks for its table.
-pub(super) struct Lookup<'a> {
+pub(crate) struct Lookup<'a> {
     pub state: &'a SessionState,
     pub tables: &'a QueryTables,
     pub guess_version: bool,

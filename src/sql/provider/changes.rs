@@ -18,8 +18,6 @@ use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
 use itertools::Itertools;
 
-use super::live::LiveChangesExec;
-use super::physical_rules::with_rules;
 use super::query_tables::{QueryTables, Run};
 use crate::catalog::TableSource;
 use crate::exec::{PlannedFeed, Replan};
@@ -28,6 +26,8 @@ use crate::plan::DeltaPlan;
 use crate::request::{
     BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained, unqualified,
 };
+use crate::sql::live::LiveChangesExec;
+use crate::sql::workaround::with_rules;
 use crate::table::LoadedTable;
 
 /// The changes of an Iceberg table between two bounds, as a table.
@@ -170,7 +170,7 @@ impl ChangesTableProvider {
 
     /// A scan whose name tells this feed from any other. DataFusion compares scans by name and
     /// not by provider, and would otherwise answer two feeds in one query with the same rows.
-    pub(super) fn named_scan(self, like: Option<&TableScan>) -> DataFusionResult<LogicalPlan> {
+    pub(crate) fn named_scan(self, like: Option<&TableScan>) -> DataFusionResult<LogicalPlan> {
         let conjuncts = self.moved.iter().map(|conjunct| format!(" WHERE {conjunct}")).join("");
         // An expression prints without its parentheses, so its text does not identify it.
         let hash = FixedState::default().hash_one(&self.moved);
