@@ -59,6 +59,8 @@ pub use model::{
     Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Remedy,
     Result, SchemaChange, SchemaChangeKind, Shape, Steps, escape_controls, variant_to_json,
 };
+#[doc(hidden)]
+pub use model::{FIRST_RETRY_DELAY, default_retries};
 pub use output::{BatchWriter, OutputFormat, OutputStyle, schema_with_field_ids};
 pub use plan::{DeltaPlan, Fallback, FileChange, Step, Strategy};
 #[cfg(feature = "proto")]

@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use futures::future::join_all;
 use iceberg::{NamespaceIdent, TableIdent};
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, retrying};
 use crate::storage::{Backend, Properties, ScopedStores, Scopes};
 
 /// A catalog, read-only. Its errors hold no secret.
@@ -72,16 +72,25 @@ pub struct CatalogRef {
 }
 
 impl CatalogRef {
+    /// As [`Locator::locate`], with retries.
+    pub(super) async fn locate(
+        &self,
+        table: &TableIdent,
+        last: Option<&Entry>,
+    ) -> Result<Option<Entry>> {
+        retrying(|| self.locator.locate(table, last)).await
+    }
+
     /// The dotted names of the namespaces at every level, sorted.
     pub async fn namespaces(&self) -> Result<Vec<String>> {
         const LISTS_AT_ONCE: usize = 16;
-        let mut unvisited = self.locator.namespaces(None).await?;
+        let mut unvisited = retrying(|| self.locator.namespaces(None)).await?;
         let mut names = Vec::new();
         while !unvisited.is_empty() {
             let parents = unvisited.split_off(unvisited.len().saturating_sub(LISTS_AT_ONCE));
             let mut lists = Vec::new();
             for parent in &parents {
-                lists.push(self.locator.namespaces(Some(parent)));
+                lists.push(retrying(move || self.locator.namespaces(Some(parent))));
             }
             for (children, parent) in join_all(lists).await.into_iter().zip(&parents) {
                 // A server without levels refuses the question, or ignores the parent.
@@ -102,7 +111,7 @@ impl CatalogRef {
     pub async fn tables(&self, namespace: &str) -> Result<Vec<String>> {
         let namespace = NamespaceIdent::from_strs(namespace.split('.'));
         let namespace = namespace.map_err(|error| Error::invalid(error.message()))?;
-        let mut names = self.locator.tables(&namespace).await?;
+        let mut names = retrying(|| self.locator.tables(&namespace)).await?;
         names.sort();
         Ok(names)
     }

@@ -224,16 +224,6 @@ fn size_or_zero(text: &str) -> Result<usize, &'static str> {
 }
 
 pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
-    let duration = quantity(text).and_then(|(number, unit)| {
-        let seconds = match unit.as_str() {
-            "ms" => 0.001,
-            "" | "s" => 1.0,
-            "m" | "min" => 60.0,
-            "h" => 3600.0,
-            "d" => 86_400.0,
-            _ => return None,
-        };
-        Duration::try_from_secs_f64(number * seconds).ok()
-    });
+    let duration = crate::model::parse_duration(text).filter(|duration| !duration.is_zero());
     duration.ok_or("expected a time such as 500ms, 5s or 1m")
 }

@@ -2,12 +2,11 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use datafusion::prelude::SessionConfig;
 use datafusion_iceberg_changes::{
     Bound, CacheBudgets, Caches, ChangeFeed, CommandSink, CursorFile, Delivery, Ending, Error,
-    OutputFormat, SchemaChange, Sink, StdoutSink, TableSource,
+    FIRST_RETRY_DELAY, OutputFormat, SchemaChange, Sink, StdoutSink, TableSource, default_retries,
 };
 
 use crate::cli::args::ReadArgs;
@@ -81,7 +80,7 @@ pub fn bound(text: Option<&str>) -> Bound {
 }
 
 fn retries(args: &ReadArgs) -> usize {
-    args.retries.unwrap_or(if args.follow { 20 } else { 5 })
+    args.retries.unwrap_or(default_retries(args.follow))
 }
 
 fn feed(args: &ReadArgs, source: TableSource) -> Result<ChangeFeed> {
@@ -90,7 +89,7 @@ fn feed(args: &ReadArgs, source: TableSource) -> Result<ChangeFeed> {
         .with_to(bound(args.to.as_deref()))
         .with_accepted_schema(args.accept_schema.unwrap_or_default())
         .with_disk_cache(args.disk_cache as u64)
-        .with_retries(retries(args), Duration::from_millis(250));
+        .with_retries(retries(args), FIRST_RETRY_DELAY);
     Ok(if args.follow { feed.with_follow(args.poll_interval) } else { feed })
 }
 

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use backon::ExponentialBackoff;
 
 use super::cursor::Cursor;
 use super::cursor_file::CursorFile;
 use super::schema_changes::AcceptSchema;
 use crate::catalog::TableSource;
-use crate::model::{Bound, ChangesOptions};
-
-const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(60);
+use crate::model::{Bound, ChangesOptions, FIRST_RETRY_DELAY, default_retries, retry_delays};
 
 /// A table's changes as a stream of steps, each with the cursor to resume from.
 ///
@@ -69,8 +67,8 @@ impl ChangeFeed {
             unfinished: None,
             poll_interval: None,
             disk_cache_bytes: 2 << 30,
-            retries: 5,
-            first_retry_delay: Duration::from_millis(250),
+            retries: default_retries(false),
+            first_retry_delay: FIRST_RETRY_DELAY,
             accepted_schema: AcceptSchema::default(),
             may_discard: false,
             may_reload: false,
@@ -121,7 +119,8 @@ impl ChangeFeed {
     }
 
     /// Retries a [retryable](crate::Error::is_retryable) error up to `times` in a row. The delay
-    /// doubles each time, up to a minute. The default is 5 times, from 250 ms.
+    /// doubles each time, up to a minute, and is no shorter than a server's `Retry-After`. The
+    /// default is 5 times, from 250 ms.
     pub fn with_retries(mut self, times: usize, first_delay: Duration) -> Self {
         self.retries = times;
         self.first_retry_delay = first_delay;
@@ -173,10 +172,6 @@ impl ChangeFeed {
 
     /// The waits before `times` retries in a row.
     pub(crate) fn retry_delays(&self, times: usize) -> ExponentialBackoff {
-        ExponentialBuilder::new()
-            .with_min_delay(self.first_retry_delay)
-            .with_max_delay(LONGEST_RETRY_DELAY)
-            .with_max_times(times)
-            .build()
+        retry_delays(self.first_retry_delay, times)
     }
 }

@@ -146,6 +146,7 @@ impl FeedReader {
         let Some(delay) = self.delays.next().filter(|_| may_pass && may_repeat) else {
             return Err(error);
         };
+        let delay = error.retry_delay(delay);
         tracing::warn!("retrying in {delay:.1?}: {error}");
         Ok(delay)
     }

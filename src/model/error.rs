@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
@@ -60,6 +61,7 @@ pub struct Detail {
     message: String,
     cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
     remedy: Option<Remedy>,
+    retry_after_seconds: Option<u16>,
 }
 
 /// A setting that a message recommends in plain words, so that the command can name its flag.
@@ -92,7 +94,13 @@ impl Detail {
 
 impl From<String> for Detail {
     fn from(message: String) -> Self {
-        Detail { table: None, message: printable(&message), cause: None, remedy: None }
+        Detail {
+            table: None,
+            message: printable(&message),
+            cause: None,
+            remedy: None,
+            retry_after_seconds: None,
+        }
     }
 }
 
@@ -121,6 +129,27 @@ impl Error {
     /// Whether the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Error::Unavailable(_))
+    }
+
+    /// How long the server asked to be left alone, by `Retry-After`.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let Error::Unavailable(detail) = self else { return None };
+        detail.retry_after_seconds.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
+    /// The wait before a retry: `backoff`, unless the server asked for more.
+    pub(crate) fn retry_delay(&self, backoff: Duration) -> Duration {
+        backoff.max(self.retry_after().unwrap_or_default())
+    }
+
+    /// Notes the wait that a server asked for, up to an hour.
+    #[cfg_attr(not(feature = "lakes"), allow(dead_code))]
+    pub(crate) fn with_retry_after(mut self, wait: Option<Duration>) -> Self {
+        if let Some(detail) = self.detail_mut() {
+            detail.retry_after_seconds =
+                wait.map(|wait| wait.as_secs_f64().ceil().min(3600.0) as u16);
+        }
+        self
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

@@ -2,12 +2,14 @@
 
 mod bound;
 mod change_type;
+mod duration;
 mod error;
 mod field_ids;
 mod metrics;
 mod options;
 mod output;
 mod pruning;
+mod retry;
 mod schema_change;
 mod side;
 mod stand_ins;
@@ -19,12 +21,15 @@ mod variant;
 
 pub use bound::Bound;
 pub use change_type::{ChangeType, Dialect};
+pub(crate) use duration::parse_duration;
 pub use error::{Detail, Error, Remedy, Result};
 pub(crate) use field_ids::{child_fields, field_with_ids, relabelled};
 pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
 pub(crate) use output::{Label, Output, Pairing};
 pub(crate) use pruning::{ColumnBounds, Comparison, Evidence, Keep, Orderings, PruningPredicate};
+pub use retry::{FIRST_RETRY_DELAY, default_retries};
+pub(crate) use retry::{REQUEST_PATIENCE, REQUEST_RETRIES, retry_delays, retrying};
 pub use schema_change::{SchemaChange, SchemaChangeKind};
 pub(crate) use side::{Side, Sides};
 pub(crate) use stand_ins::{Spatial, SpatialNotes, UNKNOWN_STAND_IN, is_unknown, ordered_type};

@@ -4,7 +4,8 @@ use async_trait::async_trait;
 use datafusion::catalog::TableProvider;
 use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::{
-    Bound, ChangeFeed, ChangesTableProvider, FeedEvent, LoadedTable, Result, list_steps,
+    Bound, ChangeFeed, ChangesTableProvider, FIRST_RETRY_DELAY, FeedEvent, LoadedTable, Result,
+    list_steps,
 };
 use futures::{StreamExt, TryStreamExt};
 use pyo3::prelude::*;
@@ -13,7 +14,7 @@ use crate::engine::{Held, wait};
 use crate::errors::raised;
 use crate::rows::{BatchStream, Rows, Source};
 use crate::session::Session;
-use crate::table::{FIRST_RETRY_DELAY, Options, Table};
+use crate::table::{Options, Table};
 
 /// A feed whose bounds and options have been checked, and whose manifests have not been read.
 #[pyclass(frozen, module = "iceberg_changes._native")]

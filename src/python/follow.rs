@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use datafusion::error::DataFusionError;
 use datafusion_iceberg_changes as library;
 use datafusion_iceberg_changes::{
-    AcceptSchema, ChangeFeed, Cursor, Error, FeedEvent, FeedStep, Result, parse_size,
+    AcceptSchema, ChangeFeed, Cursor, Error, FIRST_RETRY_DELAY, FeedEvent, FeedStep, Result,
+    parse_size,
 };
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -17,7 +18,7 @@ use crate::errors::{invalid, raised, to_json};
 use crate::rows::Rows;
 use crate::session::Session;
 use crate::spool::SpoolWriter;
-use crate::table::{FIRST_RETRY_DELAY, Options, Table, poll_interval};
+use crate::table::{Options, Table, poll_interval};
 
 fn parse_cursor(json: &str) -> Result<Cursor> {
     serde_json::from_str(json).map_err(|error| {

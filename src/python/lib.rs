@@ -33,10 +33,16 @@ fn run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
     code
 }
 
+/// Retries in a row, unless the caller says otherwise.
+#[pyfunction]
+fn default_retries(follows: bool) -> usize {
+    datafusion_iceberg_changes::default_retries(follows)
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::run_command;
+    use super::{default_retries, run_command};
     #[pymodule_export]
     use crate::engine::at_exit;
     #[pymodule_export]

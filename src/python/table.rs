@@ -13,8 +13,6 @@ use pyo3::prelude::*;
 use crate::errors::{from_python, invalid};
 use crate::session::Session;
 
-pub const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
-
 pub fn poll_interval(seconds: f64) -> Result<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|error| invalid(format!("poll_interval: {error}")))
 }

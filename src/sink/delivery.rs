@@ -175,6 +175,7 @@ impl Delivery {
                 return Err(error);
             };
             self.failures += 1;
+            let delay = error.retry_delay(delay);
             tracing::warn!("retrying in {delay:.1?}: {error}");
             if self.unless_stopped(tokio::time::sleep(delay)).await.is_none() {
                 return Ok(Ending::Stopped);

@@ -285,7 +285,7 @@ async fn a_file_that_only_a_catalog_could_vouch_for_is_read_if_hinted_or_on_requ
         stale_hint.inspect(|text| fs::write(hint(&table), text).unwrap());
         let error = head_of(&source(), &ctx).await.unwrap_err();
         assert!(matches!(error, Error::InvalidRequest(_)), "{error:?}");
-        for part in ["00003-a.metadata.json", "catalog", "--guess-version"] {
+        for part in ["00003-a.metadata.json", "catalog", "guess_version"] {
             assert!(error.to_string().contains(part), "{error}");
         }
         assert_eq!(head_of(&source().with_guess_version(true), &ctx).await.unwrap(), table.head());

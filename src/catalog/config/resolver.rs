@@ -14,7 +14,7 @@ use super::pyiceberg::Config;
 use crate::catalog::client::LakeCatalog;
 use crate::catalog::locator::CatalogRef;
 use crate::catalog::source::TableSource;
-use crate::model::{Error, Result, one_of};
+use crate::model::{Error, Remedy, Result, one_of};
 use crate::storage::{LakeStores, Properties};
 
 /// Finds tables by name, as the command does: a name of its own, a path or URL,
@@ -126,10 +126,11 @@ impl TableResolver {
         let Some(catalog) = self.open(catalog_name, true)? else {
             return Err(match self.catalog.as_ref().or(first_of_three) {
                 Some(unknown) => self.unknown_catalog(unknown),
-                None => Error::invalid(format!(
-                    "{name} is not a folder or file, and there is no default catalog; {}",
-                    how_to_choose(config, "")
-                )),
+                None => no_catalog(
+                    &format!("{name} is not a folder or file, and there is no default catalog"),
+                    config,
+                    None,
+                ),
             });
         };
         let ident = TableIdent::from_strs(parts).ok().filter(|_| !parts.contains(&String::new()));
@@ -200,11 +201,13 @@ impl TableResolver {
             Ok(config) => config,
             Err(error) => return error,
         };
-        let advice = match self.chosen_catalog() {
-            Some(chosen) if chosen != name && is_slip_for(name, chosen) => one_of(name, [chosen]),
-            _ => how_to_choose(config, name),
-        };
-        Error::invalid(format!("there is no catalog `{name}`; {advice}"))
+        let problem = format!("there is no catalog `{name}`");
+        match self.chosen_catalog() {
+            Some(chosen) if chosen != name && is_slip_for(name, chosen) => {
+                Error::invalid(format!("{problem}; {}", one_of(name, [chosen])))
+            }
+            _ => no_catalog(&problem, config, Some(name)),
+        }
     }
 
     fn configured_properties(&self, catalog: &str) -> Result<Option<Properties>> {
@@ -216,11 +219,15 @@ impl TableResolver {
     }
 }
 
-fn how_to_choose(config: &Config, given: &str) -> String {
-    match config.names().next() {
-        None => "define one in .pyiceberg.yaml, or with --catalog NAME --property uri=…".to_owned(),
-        Some(_) if given.is_empty() => format!("--catalog can be {}", config.names().join(", ")),
-        Some(_) => one_of(given, config.names()),
+/// `problem`, with how to get at a catalog. `given` is the name that was tried.
+fn no_catalog(problem: &str, config: &Config, given: Option<&str>) -> Error {
+    let advised = |advice: &str| Error::invalid(format!("{problem}; {advice}"));
+    match (config.names().next(), given) {
+        (None, _) => advised("define one in .pyiceberg.yaml, or give its name and its `uri`")
+            .with_remedy(Remedy::DefineCatalog),
+        (Some(_), None) => advised(&format!("choose one of {}", config.names().join(", ")))
+            .with_remedy(Remedy::ChooseCatalog),
+        (Some(_), Some(given)) => advised(&one_of(given, config.names())),
     }
 }
 

@@ -35,7 +35,7 @@ impl CatalogTable {
     /// `None` if the catalog has no such table.
     pub async fn load(&self, name: &str, caches: Arc<Caches>) -> Result<Option<LoadedTable>> {
         let last = self.last.lock().clone();
-        let entry = self.catalog.locator.locate(&self.ident, last.as_ref().map(|last| &last.entry));
+        let entry = self.catalog.locate(&self.ident, last.as_ref().map(|last| &last.entry));
         let Some(entry) = entry.await? else { return Ok(None) };
         let version = Arc::new(Version::read(entry, last.as_deref(), caches.clone()).await?);
         *self.last.lock() = Some(version.clone());

@@ -13,7 +13,7 @@ use futures::future::{join, try_join, try_join_all};
 use itertools::Itertools;
 
 use super::metadata_file::{self, Contents, MetadataFile, if_present};
-use crate::model::{Error, Result};
+use crate::model::{Error, Remedy, Result};
 use crate::storage::{Files, Listed, Stamp};
 use crate::table::{SUFFIXES, version_of};
 
@@ -195,7 +195,7 @@ impl Folder<'_> {
         let highest = later.max_set_by_key(|file| version_of(&file.name));
         if highest.len() > 1 {
             return Err(Error::invalid(format!(
-                "{} in {} have the same version, so not even `--guess-version` can choose; \
+                "{} in {} have the same version, so not even a guess can choose; \
                  name the current file, or use the table's catalog",
                 highest.iter().map(|file| &file.name).sorted().join(" and "),
                 self.location
@@ -208,13 +208,13 @@ impl Folder<'_> {
         let message = format!(
             "no version hint names the newest file in {}, {newest}, and only the table's catalog \
              knows whether it was ever committed; read the table through its catalog, name a \
-             metadata file, or take the risk with `--guess-version` (`guess_version => true`)",
+             metadata file, or take the risk of guessing the version (`guess_version => true`)",
             self.location
         );
         match self.last {
             // This folder's writer keeps a hint, and may be about to move it.
             Some(last) if last.hint.is_some() => Error::unavailable(message),
-            _ => Error::invalid(message),
+            _ => Error::invalid(message).with_remedy(Remedy::GuessVersion),
         }
     }
 

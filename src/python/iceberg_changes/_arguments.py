@@ -128,9 +128,9 @@ def feed_options(given: FeedOptions, events: bool) -> Options:
     )
 
 
-def retries(given: int | None, default: int) -> int:
+def retries(given: int | None, follows: bool = False) -> int:
     if given is None:
-        return default
+        return _native.default_retries(follows)
     if operator.index(given) < 0:
         raise InvalidRequest("retries cannot be negative")
     return given

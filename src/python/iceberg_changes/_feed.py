@@ -96,6 +96,6 @@ def _feed(function: str, table: Table, start: Bound, end: Bound, options: FeedOp
         _arguments.bound("start", start),
         _arguments.bound("end", end),
         _arguments.feed_options(options, events=function == "events"),
-        _arguments.retries(options.get("retries"), default=5),
+        _arguments.retries(options.get("retries")),
     )
     return Feed(window, options)

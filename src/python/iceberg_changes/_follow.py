@@ -237,7 +237,7 @@ def follow(
             disk_cache=str(disk_cache),
             accept_schema=None if accept_schema is None else str(accept_schema),
             reload=_arguments.checked("reload", reload, bool, False),
-            retries=_arguments.retries(options.get("retries"), default=20 if wait else 5),
+            retries=_arguments.retries(options.get("retries"), follows=bool(wait)),
         )
         steps = _native.Steps(session, source, _arguments.feed_options(options, events), following)
         if position.cursor is None and start is not None:

@@ -105,7 +105,7 @@ def sync(
     if no_key and key is not None:
         raise InvalidRequest("pass `key` or `no_key`, not both")
     source = _arguments.table(table, options, "followed" if follow else "latest")
-    replica = _replica(source, destination, into, _arguments.retries(retries, default=20 if follow else 5))
+    replica = _replica(source, destination, into, _arguments.retries(retries, follows=bool(follow)))
     asked = SyncOptions(
         end=_arguments.bound("end", end),
         key=_arguments.names("key", key),
@@ -121,12 +121,17 @@ def sync(
 
 
 def verify(
-    table: Table, destination: str, *, into: str | None = None, retries: int = 5, **options: Unpack[TableOptions]
+    table: Table,
+    destination: str,
+    *,
+    into: str | None = None,
+    retries: int | None = None,
+    **options: Unpack[TableOptions],
 ) -> Verification:
     """Compares a replica with `table` at the replica's position, and changes nothing. The arguments are `sync`'s."""
     _arguments.check_keywords("verify", options, TableOptions.__annotations__)
     source = _arguments.table(table, options, "latest")
-    replica = _replica(source, destination, into, _arguments.retries(retries, default=5))
+    replica = _replica(source, destination, into, _arguments.retries(retries))
     return Verification(**_native.verify(_arguments.session(options), replica))
 
 

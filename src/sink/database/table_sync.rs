@@ -15,7 +15,7 @@ use super::target::{POSITIONS, TargetName};
 use super::verify::{Verification, verify};
 use crate::catalog::TableSource;
 use crate::feed::ChangeFeed;
-use crate::model::{Bound, Compactions, Error, Result};
+use crate::model::{Bound, Compactions, Error, Result, default_retries};
 use crate::sink::delivery::{CommitReport, Delivery, Ending};
 
 /// Keeps a table of a [`Database`] equal to an Iceberg table. At every moment, a reader of the
@@ -219,7 +219,7 @@ impl TableSync {
     }
 
     fn retries(&self) -> usize {
-        self.retries.unwrap_or(if self.poll_interval.is_some() { 20 } else { 5 })
+        self.retries.unwrap_or(default_retries(self.poll_interval.is_some()))
     }
 
     async fn deliver(mut self, ctx: &SessionContext) -> Result<SyncReport> {

@@ -12,7 +12,7 @@ use datafusion::common::metadata::FieldMetadata;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of};
+use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of, parse_duration};
 use crate::request::Bounds;
 
 const OPTIONS: [&str; 12] = [
@@ -301,6 +301,9 @@ fn time(value: &ScalarValue) -> Option<DateTime<Utc>> {
 }
 
 fn duration(value: &ScalarValue) -> Option<Duration> {
+    if let Some(text) = value.try_as_str() {
+        return parse_duration(text?).filter(|duration| !duration.is_zero());
+    }
     let interval = value.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()?;
     let ScalarValue::IntervalMonthDayNano(Some(interval)) = interval else { return None };
     let days = Duration::from_secs(86_400 * u64::try_from(interval.days).ok()?);

@@ -24,12 +24,11 @@ use itertools::Itertools;
 
 use crate::exec::apply_order;
 use crate::feed::{ChangeFeed, FeedEvent};
-use crate::model::{ChangeType, Error, Label, Output, Result, printable, relabelled};
+use crate::model::{
+    ChangeType, Error, FIRST_RETRY_DELAY, Label, Output, Result, default_retries, printable,
+    relabelled,
+};
 use crate::request::{BoundFeed, Predicate, Query, Rule, deleted_fields};
-
-/// As many as the command makes when it follows a table.
-const RETRIES: usize = 20;
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(crate) struct LiveChangesExec {
@@ -71,7 +70,7 @@ impl LiveChangesExec {
                 .with_from(feed.bounds.from.clone())
                 .with_to(feed.bounds.to.clone())
                 .with_follow(poll_interval)
-                .with_retries(RETRIES, FIRST_RETRY_DELAY)
+                .with_retries(default_retries(true), FIRST_RETRY_DELAY)
                 .stream(&SessionContext::new_with_state(state));
         try_stream! {
             let (conjuncts, schema) = (Conjuncts::new(&query, unjudged)?, feed.output.schema_with_field_ids());

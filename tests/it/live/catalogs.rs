@@ -60,7 +60,8 @@ fn a_sql_catalog_is_found_by_file_variable_or_flag() {
     assert_eq!(read(&home, &["prod.shop.eu.orders"]), THREE_COMMITS);
     home.run(&["read", "prod.shop.order"]).fails(1, "did you mean `orders`");
     home.run(&["read", "prd.shop.orders"]).fails(1, "did you mean `prod`");
-    home.run(&["read", "shop.orders"]).fails(1, "--catalog can be old, prod");
+    home.run(&["read", "shop.orders"])
+        .fails(1, "old, prod\nFor that, run again with --catalog NAME");
     home.run(&["read", "old.shop.orders"]).fails(1, "type 'dynamodb' is not supported");
     home.run(&["read", "prod.shop.orders", "--property=uri=sqlite:///no.db"])
         .fails(1, "unable to open");
