@@ -3,26 +3,23 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, BooleanArray, Int32Array, Int64Array, ListArray, RecordBatch, StringArray,
-    StructArray, TimestampMicrosecondArray, new_null_array,
+    ArrayRef, Int32Array, Int64Array, ListArray, RecordBatch, StringArray, StructArray,
+    TimestampMicrosecondArray, new_null_array,
 };
 use arrow::buffer::OffsetBuffer;
-use arrow::compute::kernels::boolean::{is_null, or};
-use arrow::compute::{filter, filter_record_batch};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use itertools::Itertools;
 
 use super::compare::Changes;
+use super::verdict::{Passed, Verdict};
 use crate::format::Batches;
 use crate::model::{
-    ChangeType, Dialect, Error, Keep, Label, Metrics, Output, Pairing, Result, Shape, Side, Sides,
+    ChangeType, Dialect, Error, Label, Metrics, Output, Pairing, Result, Shape, Side, Sides,
     batch_of,
 };
-use crate::request::Commit;
-use crate::request::{Predicate, column_names, deleted_fields, kept};
-use crate::request::{Query, Rule};
+use crate::request::{Commit, Query, column_names};
 use crate::table::ContentFile;
 
 pub(super) enum StepItem {
@@ -122,8 +119,7 @@ pub(super) struct Labeller {
     /// For each of those, its label, or `None` for a table column.
     labels: Vec<Option<Label>>,
     projection: Vec<usize>,
-    /// Each with the fields that it reads from a deleted row.
-    conjuncts: Vec<(Predicate, Rule, Vec<i32>)>,
+    verdict: Verdict,
 }
 
 impl Labeller {
@@ -133,10 +129,6 @@ impl Labeller {
         let labels = output.labels();
         let label =
             |at: &usize| at.checked_sub(output.table_columns().len()).map(|at| labels[at].1);
-        let conjuncts = query.filters.conjuncts.iter().map(|conjunct| {
-            let predicate = Predicate::compile(&conjunct.expr, &schema, &query.props)?;
-            Ok((predicate, conjunct.rule, deleted_fields(&conjunct.expr, output)))
-        });
         Ok(Self {
             output: output.clone(),
             needed: Arc::new(schema.project(&needed)?),
@@ -146,7 +138,7 @@ impl Labeller {
                 .iter()
                 .map(|at| needed.partition_point(|other| other < at))
                 .collect(),
-            conjuncts: conjuncts.collect::<Result<_>>()?,
+            verdict: Verdict::new(query)?,
         })
     }
 
@@ -162,33 +154,11 @@ impl Labeller {
     ) -> Result<RecordBatch> {
         let columns = self.needed.fields().iter().zip(&self.labels);
         let columns = columns.map(|(field, label)| self.column(field, *label, commit, kind, rows));
-        let mut batch = batch_of(&self.needed, columns.try_collect()?, rows.num_rows())?;
-        let mut unjudged =
-            BooleanArray::from(vec![
-                is_unjudged;
-                if self.conjuncts.is_empty() { 0 } else { rows.num_rows() }
-            ]);
-        let mut all_unjudged = is_unjudged;
-        for (predicate, rule, reads) in &self.conjuncts {
-            let keep = rule.on(kind.side());
-            if keep == Keep::UnlessFalse
-                && matches!(kind, RowKind::Keys(key) if reads.iter().any(|id| !key.contains(id)))
-            {
-                all_unjudged = true;
-                continue;
-            }
-            let verdicts = predicate.verdicts(&batch)?;
-            let kept = kept(&verdicts, keep);
-            unjudged =
-                BooleanArray::from(filter(&or(&unjudged, &is_null(&verdicts)?)?, &kept)?.to_data());
-            batch = filter_record_batch(&batch, &kept)?;
-        }
-        metrics.deletes_unjudged.add(if all_unjudged {
-            batch.num_rows()
-        } else {
-            unjudged.true_count()
-        });
-        Ok(batch.project(&self.projection)?)
+        let batch = batch_of(&self.needed, columns.try_collect()?, rows.num_rows())?;
+        let key = if let RowKind::Keys(key) = kind { Some(key) } else { None };
+        let Passed { rows, unjudged } = self.verdict.on(batch, kind.side(), key)?;
+        metrics.deletes_unjudged.add(if is_unjudged { rows.num_rows() } else { unjudged });
+        Ok(rows.project(&self.projection)?)
     }
 
     fn column(

@@ -1,7 +1,7 @@
 //! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
 //!
-//! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `emit`,
-//! `equality`, `step`, `operator`.
+//! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `verdict`,
+//! `emit`, `step`, `operator`.
 
 mod compare;
 mod emit;
@@ -11,9 +11,11 @@ mod schedule;
 mod source;
 mod step;
 mod value_equality;
+mod verdict;
 
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
 pub(crate) use operator::{DifferenceExec, ExecSpec};
 pub(crate) use source::FollowerCache;
 pub(crate) use value_equality::comparable;
+pub(crate) use verdict::Verdict;

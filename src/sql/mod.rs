@@ -3,6 +3,8 @@
 mod function;
 mod function_names;
 mod live;
+mod marks;
+mod placed;
 mod provider;
 mod resolve;
 mod rule;

@@ -70,7 +70,7 @@ impl Function {
         if self == Self::History {
             return Ok(Arc::new(History::new(feed)?));
         }
-        let feed = ChangesTableProvider { follow, ..feed.into() };
+        let feed = follow.into_iter().fold(feed.into(), ChangesTableProvider::with_follow);
         Ok(if self == Self::Plan { Arc::new(Listing::steps(feed)) } else { Arc::new(feed) })
     }
 }

@@ -4,16 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
+use arrow::array::RecordBatch;
 use async_stream::try_stream;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
-use datafusion::physical_plan::metrics::{
-    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet,
-};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
@@ -22,13 +19,10 @@ use datafusion::prelude::SessionContext;
 use futures::{Stream, TryStreamExt};
 use itertools::Itertools;
 
-use crate::exec::apply_order;
+use crate::exec::{Verdict, apply_order};
 use crate::feed::{ChangeFeed, FeedEvent};
-use crate::model::{
-    ChangeType, Error, FIRST_RETRY_DELAY, Label, Output, Result, default_retries, printable,
-    relabelled,
-};
-use crate::request::{BoundFeed, Predicate, Query, Rule, deleted_fields};
+use crate::model::{Error, FIRST_RETRY_DELAY, Result, default_retries, printable, relabelled};
+use crate::request::{BoundFeed, Query};
 
 #[derive(Clone)]
 pub(crate) struct LiveChangesExec {
@@ -73,7 +67,7 @@ impl LiveChangesExec {
                 .with_retries(default_retries(true), FIRST_RETRY_DELAY)
                 .stream(&SessionContext::new_with_state(state));
         try_stream! {
-            let (conjuncts, schema) = (Conjuncts::new(&query, unjudged)?, feed.output.schema_with_field_ids());
+            let (verdict, schema) = (Verdict::new(&query)?, feed.output.schema_with_field_ids());
             while let Some(event) = events.try_next().await? {
                 match event {
                     FeedEvent::Start { cursor, .. } => feed.check_uuid(cursor.table_uuid.as_deref())?,
@@ -87,7 +81,9 @@ impl LiveChangesExec {
                         Err(error.in_table(feed.source.name()))?;
                     }
                     FeedEvent::Rows(rows) => {
-                        let rows = conjuncts.filter(relabelled(&rows, &feed.schema)?)?;
+                        let passed = verdict.on_labelled(&relabelled(&rows, &feed.schema)?)?;
+                        unjudged.add(passed.unjudged);
+                        let rows = passed.rows;
                         if rows.num_rows() > 0 {
                             output_rows.add(rows.num_rows());
                             yield rows.project(&query.projection)?;
@@ -97,63 +93,6 @@ impl LiveChangesExec {
                 }
             }
         }
-    }
-}
-
-/// A query's `WHERE`, for rows that have all of the feed's columns.
-struct Conjuncts {
-    output: Output,
-    /// Each with the names of the columns that it reads from a deleted row.
-    predicates: Vec<(Predicate, Rule, Vec<String>)>,
-    unjudged: Count,
-}
-
-impl Conjuncts {
-    fn new(query: &Query, unjudged: Count) -> Result<Self> {
-        let (output, schema) = (query.output.clone(), query.output.schema());
-        let mut predicates = Vec::new();
-        for conjunct in &query.filters.conjuncts {
-            let reads = deleted_fields(&conjunct.expr, &output);
-            let names = reads.into_iter().map(|id| output.name_of(id)).collect();
-            let predicate = Predicate::compile(&conjunct.expr, &schema, &query.props)?;
-            predicates.push((predicate, conjunct.rule, names));
-        }
-        Ok(Self { output, predicates, unjudged })
-    }
-
-    fn filter(&self, mut rows: RecordBatch) -> Result<RecordBatch> {
-        let mut unjudged = vec![false; rows.num_rows()];
-        for (predicate, rule, reads) in &self.predicates {
-            let label = |label| self.output.position(label).map(|at| rows.column(at));
-            let changes =
-                label(Label::ChangeType).ok_or_else(|| Error::bug("rows lack a label"))?;
-            let keys = label(Label::DeleteKey).map(|keys| keys.as_list::<i32>());
-            let reads_a_blank = |row| {
-                keys.filter(|keys| keys.is_valid(row)).is_some_and(|keys| {
-                    let key = keys.value(row);
-                    reads
-                        .iter()
-                        .any(|name| !key.as_string::<i32>().iter().contains(&Some(name.as_str())))
-                })
-            };
-            let is_removal = |row| match changes.as_string::<i32>().value(row) {
-                "update" => Ok(false),
-                change => change.parse().map(ChangeType::is_removal),
-            };
-            let (mut kept, mut still_unjudged) = (Vec::new(), Vec::new());
-            for (row, verdict) in predicate.verdicts(&rows)?.iter().enumerate() {
-                let is_unjudged = *rule == Rule::KeepDeletes
-                    && (verdict.is_none() || reads_a_blank(row))
-                    && is_removal(row)?;
-                let is_kept = is_unjudged || verdict == Some(true);
-                kept.push(is_kept);
-                still_unjudged.extend(is_kept.then_some(is_unjudged || unjudged[row]));
-            }
-            (rows, unjudged) =
-                (filter_record_batch(&rows, &BooleanArray::from(kept))?, still_unjudged);
-        }
-        self.unjudged.add(unjudged.into_iter().filter(|is_unjudged| *is_unjudged).count());
-        Ok(rows)
     }
 }
 

@@ -27,6 +27,7 @@ use crate::request::{
     BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained, unqualified,
 };
 use crate::sql::live::LiveChangesExec;
+use crate::sql::marks::Mark;
 use crate::sql::workaround::with_rules;
 use crate::table::LoadedTable;
 
@@ -55,6 +56,7 @@ use crate::table::LoadedTable;
 #[derive(Clone, Debug)]
 pub struct ChangesTableProvider {
     pub(crate) feed: Arc<BoundFeed>,
+    pub(crate) mark: Arc<Mark>,
     /// The `WHERE` conjuncts that the keep-deletes rule moved here.
     pub(crate) moved: Vec<Expr>,
     /// How the filters that DataFusion pushes down treat deletes.
@@ -109,7 +111,8 @@ impl ChangesTableProvider {
     /// [`ChangeFeed::with_follow`](crate::ChangeFeed::with_follow) does. Dropping a query's stream
     /// stops it. Its session must be [registered](crate::register).
     pub fn with_follow(self, poll_interval: Duration) -> Self {
-        Self { follow: Some(poll_interval), ..self }
+        let mark = Mark::of_feed(&self.feed.schema, true, true);
+        Self { follow: Some(poll_interval), mark, ..self }
     }
 
     /// The id of the Iceberg schema that the output has.
@@ -209,6 +212,7 @@ fn replan(table: LoadedTable, bounds: Bounds, options: ChangesOptions, query: Qu
 impl From<BoundFeed> for ChangesTableProvider {
     fn from(feed: BoundFeed) -> Self {
         Self {
+            mark: Mark::of_feed(&feed.schema, true, false),
             feed: Arc::new(feed),
             moved: vec![],
             pushed: Rule::KeepDeletes,
@@ -224,7 +228,7 @@ impl From<BoundFeed> for ChangesTableProvider {
 #[async_trait]
 impl TableProvider for ChangesTableProvider {
     fn schema(&self) -> SchemaRef {
-        self.feed.schema.clone()
+        self.mark.schema.clone()
     }
 
     fn table_type(&self) -> TableType {

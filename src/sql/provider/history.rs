@@ -31,6 +31,7 @@ use crate::model::{
     Bound, ChangeType, ChangesOptions, Dialect, Error, Result, arrow_schema, printable,
 };
 use crate::request::{BoundFeed, Bounds, column_names, is_self_contained, unqualified};
+use crate::sql::marks::Mark;
 use crate::table::LoadedTable;
 
 // The columns of the rows that begin and end versions, beside the table's.
@@ -46,7 +47,7 @@ const END_TIME: &str = "__history_end_time";
 #[derive(Clone, Debug)]
 pub(crate) struct History {
     feed: Arc<BoundFeed>,
-    schema: SchemaRef,
+    mark: Arc<Mark>,
     /// Whether this is the provider of a scan whose name tells it from other histories.
     is_named: bool,
     /// Those of the query that scans it, once the analyzer has run.
@@ -71,8 +72,8 @@ impl History {
             )));
         }
         let fields: Fields = table.fields().iter().cloned().chain(added.map(Arc::new)).collect();
-        let schema = Arc::new(Schema::new(fields));
-        Ok(Self { feed: Arc::new(feed), schema, is_named: false, tables: None })
+        let mark = Mark::of_table(&Schema::new(fields));
+        Ok(Self { feed: Arc::new(feed), mark, is_named: false, tables: None })
     }
 
     fn columns(&self) -> impl Iterator<Item = Expr> {
@@ -131,7 +132,7 @@ impl History {
             ident(END_SNAPSHOT),
             ident(END_SNAPSHOT).is_null(),
         ];
-        let columns = self.columns().chain(added).zip(self.schema.fields());
+        let columns = self.columns().chain(added).zip(self.mark.schema.fields());
         changes
             .window([copy.alias(COPY)])?
             .window([of_the_end(SNAPSHOT)?.alias(END_SNAPSHOT), of_the_end(TIME)?.alias(END_TIME)])?
@@ -143,7 +144,7 @@ impl History {
 #[async_trait]
 impl TableProvider for History {
     fn schema(&self) -> SchemaRef {
-        self.schema.clone()
+        self.mark.schema.clone()
     }
 
     fn table_type(&self) -> TableType {
@@ -183,12 +184,12 @@ impl TableProvider for History {
         _: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         let projection =
-            projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+            projection.cloned().unwrap_or_else(|| (0..self.mark.schema.fields().len()).collect());
         let table =
             self.tables.clone().unwrap_or_default().load(&self.feed.source, session).await?;
         let window = self.feed.window(&table).await?;
         let Some(to) = window.to else {
-            return Ok(Arc::new(EmptyExec::new(Arc::new(self.schema.project(&projection)?))));
+            return Ok(Arc::new(EmptyExec::new(Arc::new(self.mark.schema.project(&projection)?))));
         };
         let bounds = Bounds { from: window.from.into(), to: to.into(), may_rewind: false };
         let mut changes = self.changes(session, &table, bounds, false, filters).await?;
@@ -201,7 +202,7 @@ impl TableProvider for History {
             let rows = self.changes(session, &table, bounds, true, filters).await?;
             changes = changes.union(rows.build()?)?;
         }
-        let selected = projection.iter().map(|at| ident(self.schema.field(*at).name()));
+        let selected = projection.iter().map(|at| ident(self.mark.schema.field(*at).name()));
         let plan = self.versions(changes)?.project(selected.collect_vec())?.build()?;
         let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
             return session.create_physical_plan(&plan).await;

@@ -20,6 +20,7 @@ use super::query_tables::QueryTables;
 use crate::catalog::TableSource;
 use crate::model::{Bound, ChangesOptions, Error, Result, arrow_schema, printable};
 use crate::request::{BoundFeed, Bounds, Window};
+use crate::sql::marks::Mark;
 use crate::table::LoadedTable;
 
 /// Gives an Iceberg table a name in the session, for the change functions and for plain queries.
@@ -53,7 +54,7 @@ pub async fn register_table(
 #[derive(Clone, Debug)]
 pub(crate) struct CurrentRows {
     pub inserts: ChangesTableProvider,
-    schema: SchemaRef,
+    mark: Arc<Mark>,
     /// Whether it needs a scan of its own name. DataFusion compares scans by name, and would
     /// otherwise answer two `table_at()` in one query with the same rows.
     needs_name: bool,
@@ -98,14 +99,18 @@ impl CurrentRows {
     ) -> Result<Self> {
         let inserts =
             ChangesTableProvider::from(BoundFeed::whole_table(source, table, at, schema_id)?);
-        Ok(Self { schema: arrow_schema(&inserts.output().columns), inserts, needs_name: false })
+        Ok(Self {
+            mark: Mark::of_table(&arrow_schema(&inserts.output().columns)),
+            inserts,
+            needs_name: false,
+        })
     }
 }
 
 #[async_trait]
 impl TableProvider for CurrentRows {
     fn schema(&self) -> SchemaRef {
-        self.schema.clone()
+        self.mark.schema.clone()
     }
 
     fn table_type(&self) -> TableType {
@@ -140,7 +145,7 @@ impl TableProvider for CurrentRows {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let all = (0..self.schema.fields().len()).collect();
+        let all = (0..self.mark.schema.fields().len()).collect();
         self.inserts.scan(session, projection.or(Some(&all)), filters, limit).await
     }
 }
