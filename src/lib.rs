@@ -53,7 +53,8 @@ pub use catalog::{LakeCatalog, TableResolver};
 #[cfg(feature = "command")]
 pub use cli::{default_memory_limit, parse_size, run_command};
 pub use feed::{
-    AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, StoredCursor,
+    AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, ReplicaFeed,
+    StoredCursor,
 };
 pub use model::{
     Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Remedy,

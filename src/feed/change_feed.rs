@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use backon::ExponentialBackoff;
 
-use super::cursor::Cursor;
-use super::cursor_file::CursorFile;
-use super::schema_changes::AcceptSchema;
+use super::accept_schema::AcceptSchema;
+use super::cursor::{Cursor, CursorFile};
 use crate::catalog::TableSource;
 use crate::model::{Bound, ChangesOptions, FIRST_RETRY_DELAY, default_retries, retry_delays};
 
@@ -45,14 +44,30 @@ pub struct ChangeFeed {
     pub(crate) first_retry_delay: Duration,
     pub(crate) accepted_schema: AcceptSchema,
     pub(crate) may_discard: bool,
-    pub(crate) may_reload: bool,
-    /// Whether the first step is a reload, even from a cursor.
-    pub(crate) must_reload: bool,
-    pub(crate) is_for_replica: bool,
-    /// The schema of the rows, in place of that of `to`.
-    pub(crate) pinned_schema_id: Option<i32>,
+    pub(crate) reloads: Reloads,
+    pub(super) purpose: Purpose,
     /// The `_change_ordinal` of the first step.
     pub(crate) first_ordinal: i32,
+}
+
+/// When a step may replace all that the replica holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reloads {
+    Never,
+    /// With neither a cursor nor `from`, and when the cursor is of no use.
+    WhenNeeded,
+    /// Also as the first step, whatever the cursor.
+    First,
+}
+
+/// Which states of the table a consumer must see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    EveryStep,
+    /// Only the last of each window, in the schema `schema_id` or else that of `to`.
+    Replica {
+        schema_id: Option<i32>,
+    },
 }
 
 impl ChangeFeed {
@@ -71,10 +86,8 @@ impl ChangeFeed {
             first_retry_delay: FIRST_RETRY_DELAY,
             accepted_schema: AcceptSchema::default(),
             may_discard: false,
-            may_reload: false,
-            must_reload: false,
-            is_for_replica: false,
-            pinned_schema_id: None,
+            reloads: Reloads::Never,
+            purpose: Purpose::EveryStep,
             first_ordinal: 0,
         }
     }
@@ -149,25 +162,8 @@ impl ChangeFeed {
     /// and not its history. So is the next step wherever the stream would need a full reload,
     /// or finds that the table was created again.
     pub fn with_reloads(mut self) -> Self {
-        self.may_reload = true;
+        self.reloads = self.reloads.max(Reloads::WhenNeeded);
         self
-    }
-
-    /// For a replica that goes by field id, and needs only the state at the end of each window.
-    ///
-    /// Steps are then netted where that is cheaper, and never paired. A delete may be the key
-    /// alone, and a new schema gets a step even if no commit follows.
-    #[cfg(any(feature = "postgres", feature = "sqlite"))]
-    pub(crate) fn for_replica(mut self) -> Self {
-        self.is_for_replica = true;
-        self.with_reloads().with_accepted_schema(AcceptSchema::ByFieldId)
-    }
-
-    /// All the rows that a replica at `cursor` holds, in its schema, as one step.
-    #[cfg(any(feature = "postgres", feature = "sqlite"))]
-    pub(crate) fn state_at(mut self, cursor: &Cursor) -> Self {
-        (self.must_reload, self.pinned_schema_id) = (true, Some(cursor.schema_id));
-        self.for_replica().with_cursor(cursor.clone()).with_to(cursor.snapshot_id)
     }
 
     /// The waits before `times` retries in a row.

@@ -15,6 +15,7 @@ use super::reserved::position_delete_fields;
 use super::row_set::RowSet;
 use super::selection::Selection;
 use crate::model::Result;
+use crate::table::avro::Problem;
 use crate::table::{Content, ContentFile};
 
 const VECTOR_MAGIC: [u8; 4] = [0xD1, 0xD3, 0x39, 0x64];
@@ -72,7 +73,11 @@ impl FileReader {
         };
         let length = LENGTH_BYTES + u64::from(fetched.clone().get_u32()) + CHECKSUM_BYTES;
         if length > MAX_VECTOR_BYTES {
-            return Err(self.files.corrupt(path, "a deletion vector is over 520 MiB, the limit"));
+            let problem = match self.files.size(path).await? < start + length {
+                true => "a deletion vector is longer than its file".into(),
+                false => Problem::unsupported("a deletion vector is over 520 MiB, the limit"),
+            };
+            return Err(problem.in_file(&self.files, path));
         }
         if length <= fetched.len() as u64 {
             return Ok(fetched.slice(..length as usize));

@@ -12,6 +12,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use iceberg::spec::NestedField;
+use parquet::errors::ParquetError;
 use roaring::RoaringBitmap;
 
 use super::convert::Source;
@@ -21,6 +22,7 @@ use super::selection::Selection;
 use super::stored::StoredField;
 use crate::model::{ColumnBounds, Error, Result, Value, arrow_type};
 use crate::storage::Files;
+use crate::table::avro::Problem;
 use crate::table::{ContentFile, Layouts};
 
 const MOST_BATCH_BYTES: u64 = 8 << 20;
@@ -169,6 +171,10 @@ impl Scan {
         self.files.corrupt(&self.file.path, problem)
     }
 
+    pub fn undecodable(&self, problem: Problem) -> Error {
+        problem.in_file(&self.files, &self.file.path)
+    }
+
     pub fn too_long(&self) -> Error {
         self.file.unsupported(&format!("over {} rows long", u32::MAX))
     }
@@ -207,7 +213,13 @@ pub(super) fn guarded<T, E: std::error::Error + Send + Sync + 'static>(
     call: impl FnOnce() -> Result<T, E>,
 ) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map_err(|error| files.corrupt(location, &error).caused_by(error)),
+        Ok(result) => result.map_err(|error| {
+            let problem = match (&error as &dyn std::error::Error).downcast_ref() {
+                Some(ParquetError::NYI(what)) => Problem::unsupported(what.clone()),
+                _ => error.to_string().into(),
+            };
+            problem.in_file(files, location).caused_by(error)
+        }),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied());

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::live::{Difference, File, Live};
-use crate::model::{Compactions, Error, Result};
+use crate::model::Compactions;
 use crate::request::Window;
 use crate::table::{Content, Layouts};
 
@@ -60,28 +60,4 @@ fn may_revive_rows(base: &Live, difference: &Difference, layouts: &Layouts) -> b
                     || (is_scoped && delete.partition.spec_id != *spec_id))
         })
     })
-}
-
-/// Checks a compaction that stands in for an expired `from`. Only its summary is left to go by.
-pub(super) fn check_stand_in(window: &Window) -> Result<()> {
-    let stand_in = window.after_expired_from.filter(|next| next.operation() == Some("replace"));
-    let Some(compaction) = stand_in else { return Ok(()) };
-    let count = |key| compaction.summary(key).and_then(|count| count.parse::<u64>().ok());
-    let sum =
-        |keys: [&'static str; 2]| keys.into_iter().filter_map(count).fold(0, u64::saturating_add);
-    // Without a count of the removed rows, nothing shows that they were written again.
-    let removes_files = count("deleted-data-files").is_some_and(|files| files > 0);
-    let removed = count("deleted-records").or((!removes_files).then_some(0));
-    let lost = removed.and_then(|removed| removed.checked_sub(count("added-records").unwrap_or(0)));
-    let positions = sum(["removed-position-deletes", "total-position-deletes"]);
-    let has_equality_deletes = sum(["removed-equality-deletes", "total-equality-deletes"]) > 0;
-    let adds_deletes = sum(["added-position-deletes", "added-equality-deletes"])
-        > sum(["removed-position-deletes", "removed-equality-deletes"]);
-    if !adds_deletes && lost.is_some_and(|lost| has_equality_deletes || lost <= positions) {
-        return Ok(());
-    }
-    Err(Error::needs_full_reload(format_args!(
-        "`from` has expired, and the row counts of the compaction after it (snapshot {}) disagree or are missing",
-        compaction.snapshot_id
-    )))
 }

@@ -1,5 +1,7 @@
 //! What stays the same while a window is planned, and which files a query's filters rule out.
 
+use std::sync::atomic::AtomicBool;
+
 use super::delta_plan::{FileChange, Step, Strategy};
 use super::evidence::{ManifestEvidence, Trust};
 use crate::format::FileReader;
@@ -13,6 +15,10 @@ pub(super) struct Context<'a> {
     pub pushdown: &'a Pushdown,
     pub reader: &'a FileReader,
     pub evidence: ManifestEvidence<'a>,
+    /// Whether every manifest is read to learn if it holds data or deletes.
+    pub checks_labels: bool,
+    /// Set at the first sign that a manifest list is wrong about that.
+    pub doubts_labels: AtomicBool,
 }
 
 impl Context<'_> {

@@ -175,6 +175,8 @@ struct Scopes<'a> {
 /// The highest sequence numbers among the deletes of one scope.
 #[derive(Default)]
 struct Scope {
+    /// The lowest, unlike the rest.
+    oldest: Option<i64>,
     removed: Option<i64>,
     throughout: Option<i64>,
     /// For each step that adds one, in order, the highest of all that are added up to it.
@@ -189,6 +191,7 @@ impl<'a> Scopes<'a> {
         for EqualityDelete { file, lifetime } in deletes {
             let scope = scopes.entry(scope_of(file, layouts)).or_default();
             let number = file.sequence_number;
+            scope.oldest = Some(scope.oldest.map_or(number, |oldest| oldest.min(number)));
             match lifetime {
                 Lifetime::Removed => scope.removed = scope.removed.max(Some(number)),
                 Lifetime::Throughout => scope.throughout = scope.throughout.max(Some(number)),
@@ -217,6 +220,13 @@ impl<'a> Scopes<'a> {
         for scope in
             [None, Some(data.partition.clone())].iter().filter_map(|key| self.scopes.get(key))
         {
+            if scope.oldest.zip(data.at_latest).is_some_and(|(delete, data)| delete <= data) {
+                return Err(Error::unsupported(format!(
+                    "the manifest entry of {} lacks a sequence number, so it is unknown which \
+                     equality deletes reach it; rewrite the table's data files",
+                    data.path
+                )));
+            }
             let added = &scope.added[..scope.added.partition_point(|(step, _)| *step < steps.end)];
             let last_added = added.last().filter(|(_, highest)| reaches(Some(*highest)));
             is_reached |= last_added.is_some() || reaches(scope.removed.max(scope.throughout));

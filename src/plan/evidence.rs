@@ -1,4 +1,7 @@
 //! What manifests and manifest lists tell about the values in data files.
+//!
+//! Writers agree on the order of integers, dates and times, and on most transforms. Other bounds
+//! and partition values count only where Iceberg Java wrote them.
 
 use std::collections::HashMap;
 
@@ -9,7 +12,10 @@ use iceberg::transform::create_transform_function;
 
 use crate::model::{ColumnBounds, Evidence, Orderings, Value, arrow_type, ordered_type};
 use crate::table::PartitionField;
-use crate::table::{ContentFile, Layouts, ManifestFile, Partition};
+use crate::table::{ContentFile, Layouts, LoadedTable, ManifestFile, Partition, Snapshot};
+
+/// The length to which writers cut a bound by default.
+const USUAL_BOUND_BYTES: usize = 16;
 
 /// Which of a manifest's claims about a file may rule it out.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,6 +27,7 @@ pub(super) enum Trust {
 
 /// Reads statistics and partition values as knowledge about top-level columns.
 pub(super) struct ManifestEvidence<'a> {
+    table: &'a LoadedTable,
     layouts: &'a Layouts,
     kinds: HashMap<i32, PrimitiveType>,
 }
@@ -34,17 +41,22 @@ struct OfFile<'a> {
 impl Evidence for OfFile<'_> {
     fn bounds(&self, field_id: i32) -> ColumnBounds {
         use PrimitiveType as T;
-        match self.table.kinds.get(&field_id) {
+        let kind =
+            self.table.kinds.get(&field_id).filter(|_| self.trust == Trust::PartitionAndBounds);
+        let Some(kind) = kind else { return ColumnBounds::UNKNOWN };
+        // An imported file's bounds are those of its footer, whoever wrote that.
+        let may_be_imported = self.table.layouts.name_mapping.is_some();
+        match kind {
             // Spark records the bounds of an imported file's milliseconds as microseconds.
-            Some(T::Timestamp | T::Timestamptz | T::TimestampNs | T::TimestamptzNs)
-                if self.table.layouts.name_mapping.is_some() =>
+            T::Timestamp | T::Timestamptz | T::TimestampNs | T::TimestamptzNs
+                if may_be_imported =>
             {
                 ColumnBounds::UNKNOWN
             }
-            Some(kind) if self.trust == Trust::PartitionAndBounds => {
-                self.file.summary(field_id, kind)
+            _ => {
+                let is_by_java = self.file.is_by_iceberg_java && !may_be_imported;
+                as_far_as_trusted(self.file.summary(field_id, kind), kind, is_by_java)
             }
-            _ => ColumnBounds::UNKNOWN,
         }
     }
 
@@ -53,7 +65,8 @@ impl Evidence for OfFile<'_> {
         let partition = self.table.layouts.partition(self.file);
         let of_field = partition.filter(|(field, _)| field.source_id == Some(field_id));
         of_field.fold(Orderings::ANY, |known, (field, value)| {
-            known & through(field, kind, ColumnBounds::constant(value), literal)
+            let values = ColumnBounds::constant(value);
+            known & through(field, kind, values, literal, self.file.is_by_iceberg_java)
         })
     }
 }
@@ -71,17 +84,21 @@ impl Evidence for OfManifest<'_> {
     fn beyond_bounds(&self, field_id: i32, literal: Option<&Value>) -> Orderings {
         let partitions = self.table.partitions(self.manifest);
         let of_field = partitions.filter(|(_, field, ..)| field.source_id == Some(field_id));
+        let commit = self.manifest.added_by.and_then(|id| self.table.table.snapshot(id));
+        let is_by_java = commit.is_some_and(Snapshot::is_by_iceberg_java);
         of_field.fold(Orderings::ANY, |known, (_, field, kind, values)| {
-            known & through(field, kind, values, literal)
+            let values = as_far_as_trusted(values, stored_type(field, kind), is_by_java);
+            // Java may have merged the entries of other writers into its manifest.
+            known & through(field, kind, values, literal, false)
         })
     }
 }
 
 impl<'a> ManifestEvidence<'a> {
-    pub fn new(layouts: &'a Layouts, columns: &[NestedFieldRef]) -> Self {
+    pub fn new(table: &'a LoadedTable, layouts: &'a Layouts, columns: &[NestedFieldRef]) -> Self {
         let kinds =
             columns.iter().filter_map(|field| Some((field.id, ordered_type(field)?.clone())));
-        Self { layouts, kinds: kinds.collect() }
+        Self { table, layouts, kinds: kinds.collect() }
     }
 
     pub fn of_file(&'a self, file: &'a ContentFile, trust: Trust) -> impl Evidence + 'a {
@@ -92,7 +109,7 @@ impl<'a> ManifestEvidence<'a> {
         OfManifest { table: self, manifest }
     }
 
-    /// False only if no file of `manifest` is in `partition`.
+    /// Whether `manifest` seems to have files in `partition`. It takes any summary at its word.
     pub fn may_hold(&self, manifest: &ManifestFile, partition: &Partition) -> bool {
         manifest.spec_id.is_none_or(|id| id == partition.spec_id)
             && self.partitions(manifest).all(|(at, .., values)| {
@@ -110,12 +127,12 @@ impl<'a> ManifestEvidence<'a> {
             spec.filter(|spec| spec.len() == manifest.partitions.len()).into_iter().flatten();
         fields.zip(&manifest.partitions).enumerate().filter_map(|(at, (field, stored))| {
             let kind = self.kinds.get(&field.source_id?)?;
-            let stored_kind = match (field.transform, kind) {
-                (Transform::Void | Transform::Unknown, _)
-                | (_, PrimitiveType::Float | PrimitiveType::Double) => return None,
-                (Transform::Identity | Transform::Truncate(_), _) => kind,
-                _ => &PrimitiveType::Int,
-            };
+            if let (Transform::Void | Transform::Unknown, _)
+            | (_, PrimitiveType::Float | PrimitiveType::Double) = (field.transform, kind)
+            {
+                return None;
+            }
+            let stored_kind = stored_type(field, kind);
             let bound = |bytes: &Option<Box<[u8]>>| Value::from_bound(bytes.as_ref()?, stored_kind);
             let nulls = (!stored.contains_null).then_some(0);
             Some((
@@ -128,12 +145,61 @@ impl<'a> ManifestEvidence<'a> {
     }
 }
 
+fn stored_type<'a>(field: &PartitionField, source: &'a PrimitiveType) -> &'a PrimitiveType {
+    match field.transform {
+        Transform::Identity | Transform::Truncate(_) => source,
+        _ => &PrimitiveType::Int,
+    }
+}
+
+/// `recorded`, less the bounds that its writer may have got wrong.
+fn as_far_as_trusted(
+    recorded: ColumnBounds,
+    kind: &PrimitiveType,
+    is_by_java: bool,
+) -> ColumnBounds {
+    use PrimitiveType as T;
+    match kind {
+        T::Boolean | T::Int | T::Long | T::Date | T::Time => recorded,
+        T::Timestamp | T::Timestamptz | T::TimestampNs | T::TimestamptzNs => recorded,
+        // Another writer may have cut it since, without rounding up.
+        T::String | T::Binary | T::Fixed(_) if is_by_java => ColumnBounds {
+            upper: recorded.upper.as_ref().and_then(|upper| match upper {
+                Value::Bytes(bytes) if bytes.len() == USUAL_BOUND_BYTES => above_prefix(bytes),
+                _ => Some(upper.clone()),
+            }),
+            ..recorded
+        },
+        _ if is_by_java => recorded,
+        _ => ColumnBounds { lower: None, upper: None, ..recorded },
+    }
+}
+
+/// A value above all that start with `prefix`.
+fn above_prefix(prefix: &[u8]) -> Option<Value> {
+    let last = prefix.iter().rposition(|byte| *byte < u8::MAX)?;
+    Some(Value::Bytes([&prefix[..last], &[prefix[last] + 1]].concat().into()))
+}
+
+/// Whether every writer puts equal values of `kind` in one partition.
+pub(super) fn is_computed_alike(transform: Transform, kind: &PrimitiveType) -> bool {
+    use PrimitiveType as T;
+    match transform {
+        Transform::Bucket(_) => {
+            matches!(kind, T::Int | T::Long | T::Date | T::Timestamp | T::Timestamptz | T::String)
+        }
+        Transform::Truncate(_) => matches!(kind, T::Int | T::Long),
+        _ => true,
+    }
+}
+
 /// What a partition field's `values` allow for its source column, which is of `kind`.
 fn through(
     field: &PartitionField,
     kind: &PrimitiveType,
     mut values: ColumnBounds,
     literal: Option<&Value>,
+    is_by_java: bool,
 ) -> Orderings {
     use PrimitiveType as T;
     match (field.transform, kind) {
@@ -143,6 +209,36 @@ fn through(
         (Transform::Identity, _) => return values.orderings(literal),
         // Truncating the smallest integers wraps around.
         (Transform::Truncate(_), T::Int | T::Long) => return values.orderings(None),
+        // Some writers cut text by bytes. Still, a value starts with the ASCII that its cut does.
+        (Transform::Truncate(_), T::String | T::Binary) if !is_by_java => {
+            let ascii = |bound: Option<Value>| match bound? {
+                Value::Bytes(bytes) => {
+                    Some(bytes.iter().copied().take_while(u8::is_ascii).collect::<Vec<_>>())
+                }
+                _ => None,
+            };
+            let lower = ascii(values.lower.take()).map(|start| Value::Bytes(start.into()));
+            // In a range of cuts, a shorter one than the highest may stand for higher values.
+            let upper = ascii(values.upper.take());
+            let shared = |upper: &[u8]| match &lower {
+                Some(Value::Bytes(lower)) if upper.starts_with(lower) => lower.len(),
+                Some(Value::Bytes(lower)) => {
+                    upper.iter().zip(lower).take_while(|(a, b)| a == b).count() + 1
+                }
+                _ => 1,
+            };
+            let upper = upper.and_then(|upper| above_prefix(upper.get(..shared(&upper))?));
+            return ColumnBounds { lower, upper, ..values }.orderings(literal);
+        }
+        // Early releases of Iceberg Java hashed some characters wrongly too.
+        (Transform::Bucket(_), T::String)
+            if !is_by_java && matches!(literal, Some(Value::Bytes(text)) if !text.is_ascii()) =>
+        {
+            return values.orderings(None);
+        }
+        (transform, _) if !is_by_java && !is_computed_alike(transform, kind) => {
+            return values.orderings(None);
+        }
         _ => {}
     }
     if may_be_off_by_one(field, values.lower.as_ref())
@@ -191,6 +287,7 @@ mod tests {
             &PrimitiveType::Timestamp,
             ColumnBounds::constant(Some(&day)),
             Some(&time),
+            true,
         );
         assert!(may.equal && may.greater);
     }

@@ -6,9 +6,10 @@
 use iceberg::spec::Transform;
 
 use super::context::Context;
+use super::evidence::is_computed_alike;
 use super::live::{Difference, Live};
-use crate::model::Result;
-use crate::table::ManifestFile;
+use crate::model::{Result, ordered_type};
+use crate::table::{ManifestFile, PartitionField};
 
 /// Why the step at `ordinal` must resolve its equality deletes to whole rows, if it must.
 pub(super) async fn obstacle(
@@ -43,10 +44,13 @@ fn find_obstacle(
     }
     difference.added_equality().find_map(|file| {
         let key = file.equality_ids().unwrap_or_default();
-        let mut fields = layouts
-            .partition(file)
-            .map(|(field, _)| field)
-            .filter(|field| field.transform != Transform::Void);
+        let fields = layouts.partition(file).map(|(field, _)| field);
+        let mut fields = fields.filter(|field| field.transform != Transform::Void);
+        let is_fixed_by_key = |field: &PartitionField| {
+            let source = columns.iter().find(|column| Some(column.id) == field.source_id);
+            let kind = source.filter(|at| key.contains(&at.id)).and_then(|at| ordered_type(at));
+            kind.is_some_and(|kind| is_computed_alike(field.transform, kind))
+        };
         let mut data = base.manifests_in_use().filter(|manifest| !manifest.holds_deletes);
         if !key.iter().all(|id| columns.iter().any(|column| column.id == *id)) {
             Some("a key column is outside the output")
@@ -54,7 +58,7 @@ fn find_obstacle(
             Some("a delete file is older than its commit")
         } else if layouts.is_global(file) {
             None
-        } else if !fields.all(|field| field.source_id.is_some_and(|source| key.contains(&source))) {
+        } else if !fields.all(is_fixed_by_key) {
             Some("a delete reaches one partition, which its key does not fix")
         } else if data.any(|manifest| manifest.spec_id != Some(file.partition.spec_id)) {
             Some("a delete reaches one partition spec, and data files of another are live")

@@ -106,6 +106,8 @@ pub(super) struct Live {
     /// For each manifest of `list`, its files if they are in `index`.
     loaded: Vec<Option<Arc<Manifest>>>,
     index: HashMap<IndexKey, Vec<File>>,
+    /// Whether a manifest has held another kind of file than its list said.
+    pub met_wrong_label: bool,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -166,6 +168,7 @@ impl Live {
         for (at, files) in manifests {
             if self.loaded[at].is_none() {
                 for file in files.iter() {
+                    self.met_wrong_label |= file.is_deletes() != self.list[at].holds_deletes;
                     self.index.entry(IndexKey::of(file)).or_default().push(file.clone());
                 }
                 self.loaded[at] = Some(files);

@@ -8,6 +8,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::TryStreamExt;
 use itertools::Itertools;
@@ -19,7 +20,7 @@ use super::evidence::{ManifestEvidence, Trust};
 use super::live::{Difference, File, ListChange, Live};
 use super::position_deletes::affected_files;
 use super::transition::{Transition, transitions};
-use super::{compaction, key_only};
+use super::{compaction, expired_base, key_only};
 use crate::format::FileReader;
 use crate::model::{Deletes, Output, Result};
 use crate::request::{Pushdown, Window};
@@ -32,24 +33,34 @@ pub(crate) async fn plan(
     pushdown: &Pushdown,
     reader: &FileReader,
 ) -> Result<DeltaPlan> {
-    compaction::check_stand_in(window)?;
-    let evidence = ManifestEvidence::new(&reader.layouts, &pushdown.columns);
-    let context = Context { window, output, pushdown, reader, evidence };
-    let mut planner = Planner {
-        context: &context,
-        plan: without_files(window),
-        live: Live::default(),
-        run: OpenRun::default(),
+    window.after_expired_from.map_or(Ok(()), expired_base::check_summary)?;
+    let evidence = ManifestEvidence::new(window.table, &reader.layouts, &pushdown.columns);
+    let doubts_labels = AtomicBool::new(false);
+    let mut context =
+        Context { window, output, pushdown, reader, evidence, checks_labels: false, doubts_labels };
+    let plan = loop {
+        match plan_steps(&context).await? {
+            Some(plan) => break plan,
+            None => context.checks_labels = true,
+        }
     };
-    let mut transitions = transitions(&context);
+    for fallback in plan.fallbacks().unique_by(ToString::to_string) {
+        tracing::warn!(table = window.table.name(), "fell back: {fallback}");
+    }
+    Ok(plan)
+}
+
+/// `None` if it relied on the labels of manifests, and has reason to doubt them.
+async fn plan_steps(context: &Context<'_>) -> Result<Option<DeltaPlan>> {
+    let plan = without_files(context.window);
+    let mut planner = Planner { context, plan, live: Live::default(), run: OpenRun::default() };
+    let mut transitions = transitions(context);
     while let Some(transition) = transitions.try_next().await? {
         planner.step(transition).await?;
     }
     planner.close_run().await?;
-    for fallback in planner.plan.fallbacks().unique_by(ToString::to_string) {
-        tracing::warn!(table = window.table.name(), "fell back: {fallback}");
-    }
-    Ok(planner.plan)
+    let has_doubts = planner.live.met_wrong_label || context.doubts_labels.load(Ordering::Relaxed);
+    Ok((context.checks_labels || !has_doubts).then_some(planner.plan))
 }
 
 fn without_files(window: &Window) -> DeltaPlan {

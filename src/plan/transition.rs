@@ -1,6 +1,6 @@
 //! Fetches each step's manifest lists and manifests well ahead of their use, many at once.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::HashSet;
 use futures::stream::BoxStream;
@@ -9,8 +9,9 @@ use itertools::Itertools;
 
 use super::context::Context;
 use super::live::{FETCHES_AT_ONCE, ListChange, Loaded, load};
-use crate::model::{Error, Result, spawn};
-use crate::table::{ManifestFile, ManifestList};
+use super::{expired_base, labels};
+use crate::model::{Result, spawn};
+use crate::table::ManifestList;
 
 /// A step with deletes needs some of its base's manifests. Up to this many are all fetched with
 /// its own, which saves waiting to learn which.
@@ -53,32 +54,19 @@ pub(super) fn transitions<'a>(context: &'a Context<'a>) -> BoxStream<'a, Result<
 
 async fn manifest_list(context: &Context<'_>, state: usize) -> Result<ManifestList> {
     let (window, table) = (context.window, context.window.table);
-    let stand_in = window.after_expired_from.filter(|_| state == 0);
-    let snapshot = stand_in.or(window.base(state).and_then(|id| table.snapshot(id))).cloned();
+    let next = window.after_expired_from.filter(|_| state == 0);
+    let snapshot = next.or(window.base(state).and_then(|id| table.snapshot(id)));
     let Some(snapshot) = snapshot else { return Ok(ManifestList::default()) };
-    let table = table.clone();
-    let list = spawn(async move { table.manifest_list(&snapshot).await }).await?;
-    // A compaction has the rows of its parent as it stands.
-    let Some(append) = stand_in.filter(|next| next.operation() == Some("append")) else {
-        return Ok(list);
-    };
-    let undoing = Some(append.snapshot_id);
-    let counts = ["deleted-data-files", "removed-delete-files", "deleted-records"];
-    if counts.into_iter().filter_map(|key| append.summary(key)).any(|count| count != "0")
-        || list.iter().any(|manifest| manifest.added_by == undoing && manifest.records_removals)
-    {
-        return Err(Error::needs_full_reload(format_args!(
-            "`from` has expired, and the append after it (snapshot {}) also removed files",
-            append.snapshot_id
-        )));
+    let (owned_table, owned_snapshot) = (table.clone(), snapshot.clone());
+    let list = spawn(async move { owned_table.manifest_list(&owned_snapshot).await }).await?;
+    if labels::disagrees_with_summary(&list, snapshot) {
+        context.doubts_labels.store(true, Ordering::Relaxed);
     }
-    let undo = |manifest: &Arc<ManifestFile>| {
-        if manifest.added_by.is_some() && manifest.added_by != undoing {
-            return manifest.clone();
-        }
-        Arc::new(ManifestFile { undoing, ..ManifestFile::clone(manifest) })
+    let list = match next {
+        Some(next) => expired_base::list_before(next, list)?,
+        None => list,
     };
-    Ok(Arc::new(list.iter().map(undo).collect()))
+    if context.checks_labels { labels::relabelled(table, &list).await } else { Ok(list) }
 }
 
 /// `requested` holds the paths of the manifests that earlier steps have asked for.

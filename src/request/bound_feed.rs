@@ -6,11 +6,11 @@ use datafusion::logical_expr::Expr;
 use iceberg::spec::{NestedFieldRef, Schema, SchemaRef as IcebergSchema};
 use itertools::Itertools;
 
+use super::deleted_row::judged_twice;
 use super::expressions::{field_path, fields_read, parse_filter, prepare};
 use super::filters::{Conjunct, Filters, Rule};
 use super::query::Query;
 use super::replaced::replaced_fields;
-use super::stand_in::judged_twice;
 use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
@@ -50,7 +50,8 @@ impl BoundFeed {
         schema_id: Option<i32>,
     ) -> Result<Self> {
         let binding = async {
-            let window = Window::resolve(table, &bounds, &options).await?;
+            // Only its ends matter here, and finding its commits may take requests.
+            let window = Window::resolve(table, &bounds, &options.clone().with_net(true)).await?;
             let table_schema = table.schema(schema_id.unwrap_or(window.schema_id))?;
             let columns = arrow_schema(table_schema.as_struct().fields());
             let watch = options

@@ -44,7 +44,7 @@ pub(super) async fn resolve(table: &LoadedTable, bound: &Bound, steps: Steps) ->
         Bound::Named(name) => named(table, name, steps).await?,
         Bound::Sequence(number) => by_sequence_number(table, *number).await?,
         Bound::Time(time) => as_of(table, *time, steps).await?,
-        Bound::CommittedBy(time) => committed_by(table, *time)?,
+        Bound::CommittedBy(time) => committed_by(table, *time).await?,
         Bound::Version(version) if (0..=table.last_sequence_number()).contains(version) => {
             by_sequence_number(table, *version).await?
         }
@@ -83,9 +83,9 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
         }
         let side = |name: &str| Bound::from(if name.trim().is_empty() { "main" } else { name });
         let one = resolve_boxed(table, side(one), steps).await?;
-        return common_ancestor(table, one, resolve_boxed(table, side(other), steps).await?);
+        return common_ancestor(table, one, resolve_boxed(table, side(other), steps).await?).await;
     }
-    if let Some(time) = relative_time(text, Utc::now()) {
+    if let Some(time) = relative_time(text, table.loaded_at) {
         return as_of(table, time, steps).await;
     }
     if let Some((start, generations)) = text.rsplit_once('~')
@@ -123,7 +123,7 @@ fn resolve_boxed(table: &LoadedTable, bound: Bound, steps: Steps) -> BoxFuture<'
 }
 
 /// The newest snapshot that both are or descend from.
-fn common_ancestor(table: &LoadedTable, one: Option<i64>, other: Option<i64>) -> Resolved {
+async fn common_ancestor(table: &LoadedTable, one: Option<i64>, other: Option<i64>) -> Resolved {
     if one.is_none() || other.is_none() {
         return Ok(None);
     }
@@ -132,16 +132,14 @@ fn common_ancestor(table: &LoadedTable, one: Option<i64>, other: Option<i64>) ->
         id.into_iter().chain(table.lineage(id).filter_map(|child| child.parent_snapshot_id))
     };
     let known: HashSet<i64> = ancestry(one).collect();
-    let is_whole = |id: Option<i64>| {
-        table.lineage(id).next().is_some_and(|head| nothing_expired_before(table, head))
-    };
-    match ancestry(other).find(|id| known.contains(id)) {
-        Some(id) => Ok(Some(id)),
-        None if is_whole(one) && is_whole(other) => Ok(None),
-        None => {
-            Err(Unresolved::Expired("has no common ancestor in the retained history".to_owned()))
-        }
+    let common = ancestry(other).find(|id| known.contains(id));
+    if common.is_some()
+        || (nothing_expired_before(table, one).await?
+            && nothing_expired_before(table, other).await?)
+    {
+        return Ok(common);
     }
+    Err(Unresolved::Expired("has no common ancestor in the retained history".to_owned()))
 }
 
 /// The snapshot that lies `generations` steps before `start`.
@@ -175,14 +173,8 @@ async fn has_parent_inside_commit(
     versions: &mut Versions<'_>,
     child: i64,
 ) -> Result<bool, Error> {
-    let mut lineage = table.lineage(Some(child));
-    match (lineage.next(), lineage.next()) {
-        (Some(child), Some(parent)) => versions.is_inside_commit(parent, child).await,
-        (Some(child), None) if child.parent_snapshot_id.is_some() => {
-            versions.had_parent_inside_commit(child).await
-        }
-        _ => Ok(false),
-    }
+    let Some(child) = table.snapshot(child) else { return Ok(false) };
+    versions.shares_commit(child.parent_snapshot_id.and_then(|id| table.snapshot(id)), child).await
 }
 
 /// The snapshot that `child` followed: its parent, or what a `CREATE OR REPLACE` replaced.
@@ -197,7 +189,7 @@ async fn predecessor(table: &LoadedTable, child: i64) -> Resolved {
         Some(at @ 1..) if replaced_the_entry_before(table, at).await? => {
             Ok(Some(log[at - 1].snapshot_id))
         }
-        Some(0) | None if nothing_expired_before(table, child) => Ok(None),
+        Some(0) | None if nothing_expired_before(table, Some(child.snapshot_id)).await? => Ok(None),
         _ => Err(expired()),
     }
 }
@@ -249,18 +241,17 @@ async fn as_of(table: &LoadedTable, time: DateTime<Utc>, steps: Steps) -> Resolv
             }
         }
         Some(_) => Err(Unresolved::Expired("lies among commits that have expired".to_owned())),
-        None if was_empty_before_log(table) => Ok(None),
+        None if was_empty_before_log(table).await? => Ok(None),
         None => Err(Unresolved::Expired("is older than the retained history".to_owned())),
     }
 }
 
-fn committed_by(table: &LoadedTable, time: DateTime<Utc>) -> Resolved {
-    let mut main = table.lineage(table.metadata.current_snapshot_id);
-    match main.find(|snapshot| snapshot.timestamp_ms <= time.timestamp_millis()) {
+async fn committed_by(table: &LoadedTable, time: DateTime<Utc>) -> Resolved {
+    let head = table.metadata.current_snapshot_id;
+    let found = table.lineage(head).find(|at| at.timestamp_ms <= time.timestamp_millis());
+    match found {
         Some(snapshot) => Ok(Some(snapshot.snapshot_id)),
-        None if table.current_snapshot().is_none_or(|head| nothing_expired_before(table, head)) => {
-            Ok(None)
-        }
+        None if head.is_none() || nothing_expired_before(table, head).await? => Ok(None),
         None => Err(Unresolved::Expired("is older than the retained history".to_owned())),
     }
 }

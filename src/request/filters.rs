@@ -14,8 +14,8 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::deleted_row::name_of;
 use super::expressions::field_path;
-use super::stand_in::name_of;
 use crate::model::{Error, Keep, Label, Output, Result, Shape, Side, batch_of};
 
 /// How a conjunct treats a delete for which it is NULL.

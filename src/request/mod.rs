@@ -2,6 +2,7 @@
 
 mod bound_feed;
 mod bounds;
+mod deleted_row;
 mod expressions;
 mod filters;
 mod history;
@@ -10,11 +11,11 @@ mod pushdown;
 mod query;
 mod relative_time;
 mod replaced;
-mod stand_in;
 mod timestamps;
 mod window;
 
 pub(crate) use bound_feed::BoundFeed;
+pub(crate) use deleted_row::with_stand_in;
 pub(crate) use expressions::{
     advice_to_quote, fields_read, has_parameter, is_self_contained, rename_columns, substitute,
     unqualified,
@@ -25,6 +26,5 @@ pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields
 pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, shallow};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
-pub(crate) use stand_in::with_stand_in;
 pub(crate) use timestamps::in_microseconds;
 pub(crate) use window::{Bounds, Commit, Window};

@@ -169,6 +169,20 @@ impl<'a> Window<'a> {
         }
     }
 
+    /// This window without a borrow of its table.
+    pub fn detach(&self) -> DetachedWindow {
+        DetachedWindow {
+            table: self.table.clone(),
+            from: self.from,
+            heads: self.heads.iter().map(|head| head.snapshot_id).collect(),
+            after_expired_from: self.after_expired_from.map(|next| next.snapshot_id),
+            starts_with_bridge: self.starts_with_bridge,
+            net: self.net,
+            compactions: self.compactions,
+            schema_id: self.schema_id,
+        }
+    }
+
     /// The base of the step at `ordinal`.
     pub fn base(&self, ordinal: usize) -> Option<i64> {
         ordinal.checked_sub(1).map_or(self.from, |previous| Some(self.heads[previous].snapshot_id))
@@ -229,6 +243,36 @@ impl<'a> Window<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// A resolved window that another task can take up, so that no bound is resolved twice.
+pub(crate) struct DetachedWindow {
+    table: LoadedTable,
+    from: Option<i64>,
+    heads: Vec<i64>,
+    after_expired_from: Option<i64>,
+    starts_with_bridge: bool,
+    net: bool,
+    compactions: Compactions,
+    schema_id: i32,
+}
+
+impl DetachedWindow {
+    pub fn window(&self) -> Result<Window<'_>> {
+        let Self { ref table, from, starts_with_bridge, net, compactions, schema_id, .. } = *self;
+        let snapshot = |id: &i64| table.snapshot(*id).ok_or_else(|| Error::bug("a head is gone"));
+        Ok(Window {
+            table,
+            from,
+            to: self.heads.last().copied().or(from),
+            heads: self.heads.iter().map(snapshot).collect::<Result<_>>()?,
+            after_expired_from: self.after_expired_from.as_ref().map(snapshot).transpose()?,
+            starts_with_bridge,
+            net,
+            compactions,
+            schema_id,
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, Either, pending, select};
 use futures::{FutureExt, TryStreamExt};
 
 use super::destination::Sink;
-use crate::feed::{ChangeFeed, Cursor, FeedEvent};
+use crate::feed::{ChangeFeed, Cursor, FeedEvent, Reloads};
 use crate::model::{Bound, Error, Result, printable};
 
 /// Delivers a [`ChangeFeed`] to a [`Sink`], from the sink's cursor if it has one.
@@ -77,9 +77,9 @@ enum Failure {
 
 impl Delivery {
     /// One commit for each step of `feed`, with no retries of the sink.
-    pub fn new(feed: ChangeFeed) -> Self {
+    pub fn new(feed: impl Into<ChangeFeed>) -> Self {
         Delivery {
-            feed,
+            feed: feed.into(),
             merges_steps: false,
             sink_retries: 0,
             stop: pending().boxed(),
@@ -155,11 +155,11 @@ impl Delivery {
             let (error, retries) = match outcome {
                 Ok(ending) => return Ok(ending),
                 Err(Failure::Sink(Error::NeedsFullReload(reason)))
-                    if self.feed.may_reload && !self.feed.must_reload && !is_torn =>
+                    if self.feed.reloads == Reloads::WhenNeeded && !is_torn =>
                 {
                     let table = printable(self.feed.source.name());
                     tracing::warn!("reloading the whole table: {table}: {reason}");
-                    self.feed.must_reload = true;
+                    self.feed.reloads = Reloads::First;
                     continue;
                 }
                 Err(Failure::Sink(error)) if error.is_retryable() && !is_torn => {
@@ -302,7 +302,7 @@ impl Delivery {
         };
         (self.report)(&report);
         self.feed.first_ordinal = self.feed.first_ordinal.wrapping_add(report.steps as i32);
-        self.feed.must_reload = false;
+        self.feed.reloads = self.feed.reloads.min(Reloads::WhenNeeded);
         self.committed = Some(report.cursor);
         self.transaction = None;
         self.reads_from = Instant::now();

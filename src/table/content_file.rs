@@ -106,6 +106,12 @@ pub struct ContentFile {
     /// The snapshot that added it, while its manifest entry says so.
     #[serde(skip)]
     pub(crate) added_by: Option<i64>,
+    /// If its manifest gives it no sequence number, the highest that it may have.
+    #[serde(skip)]
+    pub(crate) at_latest: Option<i64>,
+    /// Whether the snapshot that added it is retained, and was written by Iceberg Java.
+    #[serde(skip)]
+    pub(crate) is_by_iceberg_java: bool,
     /// These only ever save work, so they are not serialised.
     #[serde(skip)]
     pub(crate) statistics: Statistics,
@@ -118,6 +124,10 @@ impl ContentFile {
             Content::DeletionVector(blob) => blob.end - blob.start,
             _ => self.size,
         }
+    }
+
+    pub(crate) fn is_deletes(&self) -> bool {
+        self.content != Content::Data
     }
 
     /// The key's field ids, sorted, if it holds equality deletes.

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use foldhash::quality::FixedState;
 use iceberg::spec::{NestedFieldRef, SchemaRef, prune_columns};
 
@@ -19,6 +20,10 @@ pub struct LoadedTable {
     pub(crate) files: Files,
     /// The metadata file, if it was picked for want of a version hint.
     pub(crate) guessed_file: Option<String>,
+    /// What a bound such as '2 hours ago' counts from, so that it names one snapshot in a query.
+    pub(crate) loaded_at: DateTime<Utc>,
+    /// Snapshots that the metadata no longer shows, as a cursor remembers them.
+    pub(crate) recalled: Vec<Snapshot>,
 }
 
 impl std::fmt::Debug for LoadedTable {
@@ -85,7 +90,29 @@ impl LoadedTable {
 
     /// The snapshot with this id, unless it has expired.
     pub fn snapshot(&self, id: i64) -> Option<&Snapshot> {
-        self.snapshots().get(*self.metadata.snapshot_positions.get(&id)?)
+        match self.metadata.snapshot_positions.get(&id) {
+            Some(at) => self.snapshots().get(*at),
+            None => self.recalled.iter().find(|snapshot| snapshot.snapshot_id == id),
+        }
+    }
+
+    /// Lets `snapshot` be read by its id, if the metadata lacks it and its manifest list is there.
+    pub(crate) async fn recall(&mut self, snapshot: Snapshot) -> Result<()> {
+        let is_shown = self.snapshot(snapshot.snapshot_id).is_some();
+        let Some(list) = snapshot.manifest_list.as_ref().filter(|_| !is_shown) else {
+            return Ok(());
+        };
+        // Without the right to list, a missing file is a forbidden one.
+        match self.files.size(list).await {
+            Ok(_) => self.recalled.push(snapshot),
+            Err(error) if error.is_retryable() => return Err(error),
+            Err(error) => tracing::debug!("snapshot {} is gone: {error}", snapshot.snapshot_id),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_recalled(&self, id: i64) -> bool {
+        self.recalled.iter().any(|snapshot| snapshot.snapshot_id == id)
     }
 
     /// The head of `main`, unless the table was never written to.
@@ -103,7 +130,7 @@ impl LoadedTable {
         let first = id.and_then(|id| self.snapshot(id));
         // The limit ends a cycle in damaged metadata.
         std::iter::successors(first, |child| self.snapshot(child.parent_snapshot_id?))
-            .take(self.snapshots().len())
+            .take(self.snapshots().len() + self.recalled.len())
     }
 
     /// The columns that hold the fields `ids`, cut down to them, as the latest schema with all

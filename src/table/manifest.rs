@@ -6,10 +6,11 @@ use iceberg::metadata_columns::RESERVED_FIELD_ID_DELETE_FILE_PATH;
 use iceberg::spec::Transform;
 use itertools::Itertools;
 
-use super::avro::{AvroType, Container, Cursor, Decoded, Records, ids};
+use super::avro::{AvroType, Container, Cursor, Decoded, Problem, Records, ids};
 use super::statistics::{Statistic, Statistics};
 use super::{
-    Content, ContentFile, FileFormat, ManifestFile, Partition, PartitionField, TableMetadata,
+    Content, ContentFile, FileFormat, ManifestFile, Partition, PartitionField, Snapshot,
+    TableMetadata,
 };
 use crate::model::{Result, Value};
 use crate::storage::Files;
@@ -33,7 +34,7 @@ pub(crate) async fn read_manifest(
         let bytes = files.read(&manifest.path).await?;
         files.metrics.manifests_read.add(1);
         let live = decode(&bytes, table, manifest)
-            .map_err(|problem| files.corrupt(&manifest.path, problem))?;
+            .map_err(|problem| problem.in_file(files, &manifest.path))?;
         let size = live.iter().map(|file| file.memory_size()).sum();
         Ok((live, size))
     };
@@ -41,10 +42,14 @@ pub(crate) async fn read_manifest(
     let key = files.cache_key(&manifest.path, inherited);
     let live: Arc<Manifest> =
         files.caches.manifests.get_or_load(key, &files.metrics.manifest_cache_hits, load).await?;
-    Ok(match manifest.undoing {
-        None => live,
-        undone => Arc::new(live.iter().filter(|file| file.added_by != undone).cloned().collect()),
-    })
+    if manifest.undoing.is_none() && !manifest.is_one_kind_of_it {
+        return Ok(live);
+    }
+    let is_meant = |file: &&Arc<ContentFile>| {
+        (manifest.undoing.is_none() || file.added_by != manifest.undoing)
+            && (!manifest.is_one_kind_of_it || file.is_deletes() == manifest.holds_deletes)
+    };
+    Ok(Arc::new(live.iter().filter(is_meant).cloned().collect()))
 }
 
 fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decoded<Manifest> {
@@ -73,19 +78,28 @@ fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decod
             Some(DELETED) => return Ok(()),
             Some(ADDED) => file.added_by = snapshot_id.or(manifest.added_by),
             Some(EXISTING) if sequence_number.is_some() || manifest.sequence_number == 0 => {}
-            _ => return Err("an entry lacks its status or sequence number".into()),
-        }
-        if manifest.holds_deletes == (file.content == Content::Data) {
-            return Err("it mixes up data files and delete files".into());
+            // Against the spec, it has no age. Only an equality delete needs that exactly.
+            Some(EXISTING) => match file.content {
+                Content::Data => {
+                    (sequence_number, file.at_latest) = (Some(0), Some(manifest.sequence_number))
+                }
+                Content::PositionDeletes | Content::DeletionVector(_) => {}
+                Content::EqualityDeletes(_) => {
+                    let reason = format!("the entry of {} lacks a sequence number", file.path);
+                    return Err(Problem::unsupported(reason));
+                }
+            },
+            _ => return Err("an entry lacks its status".into()),
         }
         if file.equality_ids().is_some() && !file.partition.is_known() {
-            return Err(
-                format!("it does not say which partition {} deletes from", file.path).into()
-            );
+            let reason = format!("it does not say which partition {} deletes from", file.path);
+            return Err(Problem::unsupported(reason));
         }
         let commit =
             snapshot_id.or(manifest.added_by).and_then(|id| table.snapshot_positions.get(&id));
-        file.schema_id = commit.and_then(|at| table.snapshots.get(*at)?.schema_id);
+        let commit = commit.and_then(|at| table.snapshots.get(*at));
+        file.schema_id = commit.and_then(|commit| commit.schema_id);
+        file.is_by_iceberg_java = commit.is_some_and(Snapshot::is_by_iceberg_java);
         file.sequence_number = sequence_number.unwrap_or(manifest.sequence_number);
         if file.first_row_id.is_none() {
             file.first_row_id = next_row_id;
@@ -94,12 +108,22 @@ fn decode(bytes: &[u8], table: &TableMetadata, manifest: &ManifestFile) -> Decod
         live.push(Arc::new(file));
         Ok(())
     })?;
-    // A file cut between two blocks is valid Avro. A recorded length alone can be wrong.
     let is_short = manifest.length.is_some_and(|length| (bytes.len() as u64) < length);
-    if is_short && manifest.live_files.is_none_or(|expected| (live.len() as u64) < expected) {
+    if is_short && !has_what_was_counted(&live, manifest) {
         return Err("it is shorter than its manifest list says".into());
     }
     Ok(live)
+}
+
+/// A file cut between two blocks is valid Avro, and its recorded length can be wrong. So can its
+/// counts: ClickHouse gives each manifest those of its whole commit. One that holds is enough.
+fn has_what_was_counted(live: &Manifest, counted: &ManifestFile) -> bool {
+    let files = live.len() as u64;
+    let rows = live.iter().fold(0u64, |rows, file| rows.saturating_add(file.record_count));
+    let counted_rows = counted.added_rows.zip(counted.existing_rows).map(|(new, old)| new + old);
+    counted.live_files.is_some_and(|expected| files >= expected)
+        || (rows > 0 && counted_rows == Some(rows))
+        || (counted.added_files == Some(files) && counted.existing_rows == Some(0))
 }
 
 fn content_file(
@@ -167,9 +191,15 @@ fn content_file(
     if file.content == Content::PositionDeletes && file.referenced_file.is_none() {
         let bound = |which| file.statistics.bound(which, RESERVED_FIELD_ID_DELETE_FILE_PATH);
         let only = bound(Statistic::Lower).filter(|lower| Some(*lower) == bound(Statistic::Upper));
-        file.referenced_file = only.and_then(|path| str::from_utf8(path).ok()).map(str::to_owned);
+        let only = only.and_then(|path| str::from_utf8(path).ok());
+        file.referenced_file = only.filter(|path| is_whole_path(path)).map(str::to_owned);
     }
     Ok(file)
+}
+
+/// Some writers cut both bounds alike, mostly to 16 bytes, and what is left names no file.
+fn is_whole_path(bound: &str) -> bool {
+    bound.len() > 16 && [".parquet", ".orc", ".avro"].iter().any(|end| bound.ends_with(end))
 }
 
 /// The bytes of a map from field ids to counts or bounds; none if it has an unusual layout.

@@ -14,12 +14,17 @@ pub(crate) struct ManifestFile {
     pub min_sequence_number: i64,
     pub added_by: Option<i64>,
     pub live_files: Option<u64>,
-    /// Whether it has entries for files that its snapshot removed.
-    pub records_removals: bool,
+    pub added_files: Option<u64>,
+    /// The entries that it has for files that its snapshot removed.
+    pub removed_files: u64,
+    pub added_rows: Option<u64>,
+    pub existing_rows: Option<u64>,
     pub first_row_id: Option<i64>,
     pub partitions: Vec<PartitionSummary>,
     /// Stands for the manifest less the files that this snapshot added.
     pub undoing: Option<i64>,
+    /// Stands for only those of its files that are of the kind that `holds_deletes` says.
+    pub is_one_kind_of_it: bool,
 }
 
 /// The values of one partition field in a manifest.
@@ -32,8 +37,8 @@ pub(crate) struct PartitionSummary {
 
 impl ManifestFile {
     /// Equal for two entries exactly when they stand for the same files with the same inherited values.
-    pub fn identity(&self) -> (&str, i64, Option<i64>, Option<i64>) {
-        (&self.path, self.sequence_number, self.first_row_id, self.undoing)
+    pub fn identity(&self) -> (&str, i64, Option<i64>, Option<i64>, bool) {
+        (&self.path, self.sequence_number, self.first_row_id, self.undoing, self.holds_deletes)
     }
 
     pub(super) fn memory_size(&self) -> usize {

@@ -35,22 +35,18 @@ impl LoadedTable {
         };
         let load = async {
             let list = StoredList::read(files, location).await?;
-            let total = list.expected_files(self, snapshot).await?;
-            if let Some(listed) = list.live_files()
-                && listed < total
-                && !list.is_whole(self, snapshot).await?
-                && list.count_entries(self).await? < total
-            {
-                return Err(files.corrupt(
-                    location,
-                    format!("it lists {listed} of its snapshot's {total} files"),
-                ));
-            }
+            list.check_whole(self, snapshot, location).await?;
             let size = list.manifests.iter().map(|manifest| manifest.memory_size()).sum();
             Ok((list.manifests, size))
         };
         let key = files.cache_key(location, "");
         files.caches.manifest_lists.get_or_load(key, &files.metrics.manifest_cache_hits, load).await
+    }
+
+    /// Whether the header of a snapshot's manifest list names a parent, if it is there and tells.
+    /// Catalogs and expiry take a parent out of the metadata, and leave that.
+    pub(crate) async fn list_names_a_parent(&self, snapshot: &Snapshot) -> Result<Option<bool>> {
+        Ok(StoredList::unless_lost(&self.files, Some(snapshot)).await?.and_then(|at| at.has_parent))
     }
 }
 
@@ -58,41 +54,67 @@ impl LoadedTable {
 struct StoredList {
     manifests: Vec<Arc<ManifestFile>>,
     blocks: Vec<BlockSize>,
+    has_parent: Option<bool>,
 }
 
 impl StoredList {
     async fn read(files: &Files, location: &str) -> Result<Self> {
         let bytes = files.read(location).await?;
-        Self::decode(&bytes).map_err(|problem| files.corrupt(location, problem))
+        Self::decode(&bytes).map_err(|problem| problem.in_file(files, location))
+    }
+
+    async fn unless_lost(files: &Files, snapshot: Option<&Snapshot>) -> Result<Option<Self>> {
+        let location = snapshot.and_then(|snapshot| snapshot.manifest_list.as_ref());
+        let Some(location) = location else { return Ok(None) };
+        match Self::read(files, location).await {
+            Err(Error::Damaged(_)) => Ok(None),
+            list => list.map(Some),
+        }
     }
 
     fn decode(bytes: &[u8]) -> Decoded<Self> {
         let mut manifests = Vec::new();
-        let blocks = Container::open(bytes, Records::ManifestFiles)?.for_each(|kind, cursor| {
+        let container = Container::open(bytes, Records::ManifestFiles)?;
+        let has_parent = container.header.has_parent;
+        let blocks = container.for_each(|kind, cursor| {
             manifests.push(Arc::new(manifest_file(kind, cursor)?));
             Ok(())
         })?;
-        Ok(Self { manifests, blocks })
+        Ok(Self { manifests, blocks, has_parent })
     }
 
     fn live_files(&self) -> Option<i128> {
         self.manifests.iter().map(|manifest| manifest.live_files.map(i128::from)).sum()
     }
 
-    /// The summary's totals. Without them, a list that may be cut is held to its commit's own counts.
-    async fn expected_files(&self, table: &LoadedTable, snapshot: &Snapshot) -> Result<i128> {
+    /// Holds it to the summary's totals, or without those to its parent's list and its commit's counts.
+    async fn check_whole(
+        &self,
+        table: &LoadedTable,
+        snapshot: &Snapshot,
+        location: &str,
+    ) -> Result<()> {
+        let Some(listed) = self.live_files() else { return Ok(()) };
         let has_own_counts = sum_of(snapshot, &ADDED_FILES) + sum_of(snapshot, &REMOVED_FILES) > 0;
-        if snapshot.summary(TOTAL_FILES[0]).is_some()
-            || !has_own_counts
-            || self.ends_in_a_short_block()
-        {
-            return Ok(sum_of(snapshot, &TOTAL_FILES));
+        let has_totals = snapshot.summary(TOTAL_FILES[0]).is_some();
+        let total = (has_totals || !has_own_counts || self.ends_in_a_short_block())
+            .then(|| sum_of(snapshot, &TOTAL_FILES));
+        if total.is_some_and(|total| listed >= total) {
+            return Ok(());
         }
-        let before = match snapshot.parent_snapshot_id.and_then(|id| table.snapshot(id)) {
-            Some(parent) => live_files_of(&table.files, parent).await?,
-            None => None,
-        };
-        Ok(before.unwrap_or(0) + growth(snapshot))
+        let parent = snapshot.parent_snapshot_id.and_then(|id| table.snapshot(id));
+        let parent = Self::unless_lost(&table.files, parent).await?;
+        let before = parent.as_ref().and_then(Self::live_files);
+        let total = total.unwrap_or(before.unwrap_or(0) + growth(snapshot));
+        if listed >= total
+            || self.is_whole(table, snapshot, parent.as_ref()).await?
+            || self.count_entries(table).await? >= total
+        {
+            return Ok(());
+        }
+        Err(table
+            .files
+            .corrupt(location, format!("it lists {listed} of its snapshot's {total} files")))
     }
 
     /// The live files in its manifests, whatever it counts.
@@ -105,23 +127,42 @@ impl StoredList {
     }
 
     /// Whether the commit that leads to this list, or one that leads on from it, adds up.
-    async fn is_whole(&self, table: &LoadedTable, snapshot: &Snapshot) -> Result<bool> {
-        let is_first =
-            snapshot.parent_snapshot_id.is_none_or(|id| id == -1) && snapshot.sequence_number <= 1;
-        let before = match snapshot.parent_snapshot_id.and_then(|id| table.snapshot(id)) {
-            Some(parent) => live_files_of(&table.files, parent).await?,
-            None => is_first.then_some(0),
-        };
-        if before.is_some_and(|before| self.live_files() == Some(before + growth(snapshot))) {
+    async fn is_whole(
+        &self,
+        table: &LoadedTable,
+        snapshot: &Snapshot,
+        parent: Option<&Self>,
+    ) -> Result<bool> {
+        let is_first = snapshot.parent_snapshot_id.is_none()
+            && snapshot.sequence_number <= 1
+            && self.has_parent != Some(true)
+            && !table.is_recalled(snapshot.snapshot_id);
+        let before = parent.map_or(is_first.then_some(0), Self::live_files);
+        let (listed, added) = (self.live_files(), sum_of(snapshot, &ADDED_FILES));
+        let own = || self.manifests.iter().filter(|at| at.added_by == Some(snapshot.snapshot_id));
+        let removed: i128 = own().map(|manifest| i128::from(manifest.removed_files)).sum();
+        let leads_here = |growth| before.is_some_and(|before| listed == Some(before + growth));
+        if leads_here(growth(snapshot)) || (removed > 0 && leads_here(added - removed)) {
+            return Ok(true);
+        }
+        // Some writers drop a manifest and count that nowhere. The parent's list shows their blocks.
+        let has_own_files =
+            own().filter_map(|at| at.added_files).map(i128::from).sum::<i128>() >= added;
+        let may_have_dropped =
+            matches!(snapshot.operation(), Some("overwrite" | "delete" | "replace"))
+                && has_own_files
+                && parent.is_some_and(|parent| parent.blocks.len() == 1);
+        if may_have_dropped && self.ends_in_a_short_block() {
             return Ok(true);
         }
         let is_child = |other: &&Snapshot| other.parent_snapshot_id == Some(snapshot.snapshot_id);
-        if let Some(child) = table.snapshots().iter().find(is_child)
-            && let Some(after) = live_files_of(&table.files, child).await?
-        {
-            return Ok(self.live_files() == Some(after - growth(child)));
-        }
-        Ok(before.is_none() && self.ends_in_a_short_block())
+        let child = table.snapshots().iter().find(is_child);
+        let after =
+            Self::unless_lost(&table.files, child).await?.and_then(|list| list.live_files());
+        Ok(match child.zip(after) {
+            Some((child, after)) => listed == Some(after - growth(child)),
+            None => before.is_none() && self.ends_in_a_short_block(),
+        })
     }
 
     /// A cut follows the header or a full block. Writers fill theirs to 16,000 bytes or
@@ -137,16 +178,6 @@ impl StoredList {
     }
 }
 
-/// The files that a snapshot's list counts, unless that list is lost.
-async fn live_files_of(files: &Files, snapshot: &Snapshot) -> Result<Option<i128>> {
-    let Some(location) = &snapshot.manifest_list else { return Ok(None) };
-    match StoredList::read(files, location).await {
-        Ok(list) => Ok(list.live_files()),
-        Err(Error::Damaged(_)) => Ok(None),
-        Err(error) => Err(error),
-    }
-}
-
 /// How many more files than its parent a snapshot has, by its own counts.
 fn growth(snapshot: &Snapshot) -> i128 {
     sum_of(snapshot, &ADDED_FILES) - sum_of(snapshot, &REMOVED_FILES)
@@ -154,7 +185,7 @@ fn growth(snapshot: &Snapshot) -> i128 {
 
 /// Writers leave a count of 0 out of the summary.
 fn sum_of(snapshot: &Snapshot, keys: &[&str]) -> i128 {
-    let counts = keys.iter().filter_map(|key| snapshot.summary(key)?.parse::<u64>().ok());
+    let counts = keys.iter().filter_map(|key| snapshot.count(key));
     counts.map(i128::from).sum()
 }
 
@@ -169,7 +200,9 @@ fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> 
             ids::ADDED_SNAPSHOT_ID => manifest.added_by = cursor.integer(kind)?,
             ids::ADDED_FILES => added = cursor.quantity(kind)?,
             ids::EXISTING_FILES => existing = cursor.quantity(kind)?,
-            ids::DELETED_FILES => manifest.records_removals = cursor.quantity(kind)? > Some(0),
+            ids::DELETED_FILES => manifest.removed_files = cursor.quantity(kind)?.unwrap_or(0),
+            ids::ADDED_ROWS => manifest.added_rows = cursor.quantity(kind)?,
+            ids::EXISTING_ROWS => manifest.existing_rows = cursor.quantity(kind)?,
             ids::PARTITIONS => manifest.partitions = cursor.list(kind, partition_summary)?,
             ids::MANIFEST_SEQUENCE_NUMBER => {
                 manifest.sequence_number = cursor.integer(kind)?.unwrap_or(0)
@@ -189,6 +222,7 @@ fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> 
     if manifest.path.is_empty() || manifest.spec_id.is_none() {
         return Err("an entry lacks its manifest's path or partition spec".into());
     }
+    manifest.added_files = added;
     manifest.live_files = added.zip(existing).map(|(added, existing)| added + existing);
     Ok(manifest)
 }

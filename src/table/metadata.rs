@@ -14,7 +14,6 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
-use super::file_names::version_of;
 use super::schema::{Properties, parse_schema};
 use crate::model::{Error, Result};
 
@@ -60,6 +59,38 @@ impl Snapshot {
     /// An entry of the writer's summary, such as `added-records`.
     pub fn summary(&self, key: &str) -> Option<&str> {
         self.summary.as_ref()?.get(key)?.as_str()
+    }
+
+    /// A snapshot that is known only by its manifest list, and the number of files in that.
+    pub(crate) fn of_list(snapshot_id: i64, list: String, total_files: Option<u64>) -> Self {
+        let total = |files: u64| [("total-data-files".into(), files.to_string().into())].into();
+        Self {
+            snapshot_id,
+            parent_snapshot_id: None,
+            sequence_number: 0,
+            timestamp_ms: 0,
+            schema_id: None,
+            manifest_list: Some(list),
+            manifests: None,
+            key_id: None,
+            summary: total_files.map(total),
+        }
+    }
+
+    /// A number in the summary. Writers leave some out when they are 0.
+    pub(crate) fn count(&self, key: &str) -> Option<u64> {
+        self.summary(key)?.parse().ok()
+    }
+
+    /// Its data and delete files, by the summary.
+    pub(crate) fn total_files(&self) -> Option<u64> {
+        let deletes = self.count("total-delete-files").unwrap_or(0);
+        self.count("total-data-files")?.checked_add(deletes)
+    }
+
+    /// Whether Iceberg's Java library wrote it, whose bounds and transforms are the reference.
+    pub(crate) fn is_by_iceberg_java(&self) -> bool {
+        self.summary("iceberg-version").is_some_and(|name| name.starts_with("Apache Iceberg "))
     }
 
     pub(crate) fn summary_entries(&self) -> impl Iterator<Item = (&str, &Json)> {
@@ -121,8 +152,8 @@ pub(crate) struct TableMetadata {
     pub snapshot_log: Vec<LogEntry>,
     /// The latest of the earlier metadata files, oldest first.
     pub metadata_log: Vec<MetadataVersion>,
-    /// When the table's second metadata file was written, if its log reaches back that far.
-    pub first_change_ms: Option<i64>,
+    /// Whether its catalog is Nessie, which shows only the current snapshot.
+    pub is_from_nessie: bool,
 }
 
 #[derive(Deserialize)]
@@ -172,11 +203,13 @@ pub(crate) struct MetadataVersion {
 
 /// All that is read of an earlier metadata file.
 #[derive(Deserialize)]
-pub(super) struct MetadataLog {
+pub(crate) struct MetadataLog {
     #[serde(rename = "table-uuid")]
     pub uuid: Option<String>,
     #[serde(rename = "metadata-log", default)]
     pub versions: Vec<MetadataVersion>,
+    #[serde(rename = "current-snapshot-id")]
+    pub current_snapshot_id: Option<i64>,
     snapshots: Option<Vec<LoggedSnapshot>>,
 }
 
@@ -188,7 +221,11 @@ struct LoggedSnapshot {
 
 impl MetadataLog {
     pub fn has(&self, snapshot_id: Option<i64>) -> bool {
-        self.snapshots.iter().flatten().any(|snapshot| Some(snapshot.snapshot_id) == snapshot_id)
+        self.snapshot_ids().any(|id| Some(id) == snapshot_id)
+    }
+
+    pub fn snapshot_ids(&self) -> impl Iterator<Item = i64> {
+        self.snapshots.iter().flatten().map(|snapshot| snapshot.snapshot_id)
     }
 
     /// Parses the file read from `location`, gzipped or not. Also gives its size in memory.
@@ -264,12 +301,6 @@ impl TableMetadata {
             || vec![SpecJson { spec_id: 0, fields: stored.partition_spec.unwrap_or_default() }];
         let specs = stored.partition_specs.unwrap_or_else(only_spec);
 
-        let versions = stored.metadata_log.unwrap_or_default();
-        let from_the_start = versions.first().is_none_or(|first| {
-            matches!(first.metadata_file.rsplit('/').next().and_then(version_of), Some(0 | 1))
-        });
-        let second = versions.get(1).map(|second| second.timestamp_ms).or(stored.last_updated_ms);
-
         Ok(Self {
             format_version: stored.format_version,
             uuid: stored.table_uuid,
@@ -289,8 +320,8 @@ impl TableMetadata {
             current_snapshot_id,
             refs,
             snapshot_log: stored.snapshot_log.unwrap_or_default(),
-            metadata_log: versions,
-            first_change_ms: second.filter(|_| from_the_start),
+            metadata_log: stored.metadata_log.unwrap_or_default(),
+            is_from_nessie: property("nessie.commit.id").is_some(),
         })
     }
 }

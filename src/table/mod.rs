@@ -12,8 +12,8 @@ mod manifest_list;
 mod metadata;
 mod schema;
 mod statistics;
+mod versions;
 
-pub(crate) use commits::Versions;
 pub use content_file::{Content, ContentFile};
 pub(crate) use content_file::{FileFormat, Partition};
 pub(crate) use file_names::{SUFFIXES, version_of};
@@ -25,3 +25,4 @@ pub(crate) use manifest_list::ManifestList;
 pub(crate) use metadata::{PartitionField, TableMetadata};
 pub use metadata::{Snapshot, SnapshotRef};
 pub(crate) use schema::reserved_name;
+pub(crate) use versions::{VersionBefore, Versions};

@@ -100,6 +100,9 @@ fn replace_type(
 ) -> Result<(), String> {
     let id = holder[id_key].as_i64().and_then(|id| i32::try_from(id).ok());
     let Some(kind) = holder.get_mut(key) else { return Ok(()) };
+    if let Some(name) = kind.as_str().filter(|name| Spatial::parse(name, properties).is_none()) {
+        *kind = usual_type_name(name).into();
+    }
     match kind.as_str() {
         Some("unknown") => *kind = UNKNOWN_STAND_IN.into(),
         Some(name) if let Some(spatial) = Spatial::parse(name, properties) => {
@@ -120,6 +123,12 @@ fn replace_type(
         }
     }
     Ok(())
+}
+
+/// The spec allows spaces round a type's parameters, and Iceberg Java reads any letter case.
+fn usual_type_name(name: &str) -> String {
+    let usual = name.split_whitespace().collect::<String>().to_lowercase();
+    if Type::deserialize(&Json::from(&*usual)).is_ok() { usual } else { name.to_owned() }
 }
 
 /// How much a schema holds.
@@ -253,6 +262,13 @@ mod tests {
         let schema = json!({"type": "struct", "schema-id": 0, "fields": [field]});
         let plain = with_column(&json!("double"), &Json::Null).unwrap();
         assert_eq!(parse_schema("metadata.json", schema, &|_| None).unwrap(), plain);
+    }
+
+    #[test]
+    fn a_type_may_have_spaces_and_capitals() {
+        let parsed = |kind: &str| with_column(&json!(kind), &Json::Null).unwrap();
+        assert_eq!(parsed("fixed[ 16 ]"), parsed("fixed[16]"));
+        assert_eq!(parsed("DECIMAL( 9 , 2 )"), parsed("decimal(9,2)"));
     }
 
     #[test]

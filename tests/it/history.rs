@@ -70,6 +70,60 @@ async fn the_metadata_log_is_followed_back_until_a_file_is_gone() {
 }
 
 #[tokio::test]
+async fn versions_and_not_times_say_where_commits_end() {
+    for (skew, commits) in [-100, -700, 700, -2300, 61_500].into_iter().cartesian_product([2, 40]) {
+        let mut table = TestTable::new(2, orders());
+        (table.catalog_skew_ms, table.metadata_log_length) = (skew, 5);
+        (1..=commits).for_each(|id| _ = append(&mut table, id));
+        overwrite(&mut table, 2..commits + 1);
+        table.tag("overwritten");
+        table.commit(|commit| commit.delete(Mode::CopyOnWrite, "id = 2"));
+        assert_eq!(changed(&table, "'main~1'").await, ["0 DELETE 2"], "{skew}");
+        assert_eq!(changed(&table, "'main~2'").await, ["0 DELETE 1", "1 DELETE 2"], "{skew}");
+        let all = changed(&table, "NULL").await;
+        assert_eq!(all.len() as i64, commits + 2, "{skew}");
+        assert!(all.contains(&format!("{} DELETE 2", commits + 1)), "{skew}");
+
+        table.remove_orphans();
+        assert_eq!(changed(&table, "'main~1'").await, ["0 DELETE 2"], "{skew}");
+    }
+}
+
+#[tokio::test]
+async fn a_lone_snapshot_is_the_first_only_if_that_is_shown() {
+    for (version, skew) in [1, 2].into_iter().cartesian_product([0, -700, 1500]) {
+        let mut table = TestTable::new(version, orders());
+        table.catalog_skew_ms = skew;
+        let first = append(&mut table, 1);
+        for bound in ["'main~1'", "'2000-01-01'"] {
+            assert_eq!(changed(&table, bound).await, ["0 INSERT 1"]);
+        }
+        table.commit(|commit| commit.remove_files(|_| true));
+        for hide in [TestTable::publish_as_nessie as fn(&mut TestTable), |_| ()] {
+            table.expire_leaving_holes(&[first]);
+            hide(&mut table);
+            for bound in ["'main~1'", "'2024-01-01 00:00:01.5'"] {
+                assert!(matches!(refusal(&table, bound).await, Error::NeedsFullReload(_)));
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_relative_time_names_one_snapshot_however_long_a_query_takes() {
+    let (ctx, mut table) = (session(), appends(2, 2));
+    let ahead = chrono::Utc::now().timestamp_millis() + 300;
+    table.publish_edited(|metadata| {
+        metadata["snapshots"][1]["timestamp-ms"] = json!(ahead - 60_000);
+        metadata["snapshot-log"][1]["timestamp-ms"] = json!(ahead - 60_000);
+    });
+    register_on_scan(&ctx, || std::thread::sleep(std::time::Duration::from_millis(400)));
+    let feed = format!("changes('{}', '60 seconds ago')", table.path());
+    let counts = rows(&ctx, &counts(&[&feed, &feed.replace("')", "', net => true)")])).await;
+    assert_eq!(counts[0], counts[1]);
+}
+
+#[tokio::test]
 async fn an_expired_from_may_be_followed_by_a_transaction() {
     let mut table = appends(2, 1);
     let from = table.head().unwrap();

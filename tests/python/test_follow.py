@@ -146,10 +146,12 @@ def test_a_rename_stops_it_until_it_is_accepted(orders: Table) -> None:
     assert drain(orders, cursor="orders.json", accept_schema="any") == [[("DELETE", 1)]]
 
 
-def test_an_expired_cursor_needs_a_reload(orders: Table) -> None:
+def test_an_expired_cursor_needs_a_reload_once_its_files_are_gone(orders: Table) -> None:
     first = next(ic.follow(orders))
     assert first.snapshot_id is not None
     orders.maintenance.expire_snapshots().by_id(first.snapshot_id).commit()
+    assert drain(orders, cursor=first.cursor)
+    Path(json.loads(first.cursor)["manifest_list"].removeprefix("file://")).unlink()
     with pytest.raises(ic.NeedsFullReload):
         drain(orders, cursor=first.cursor)
     [step] = ic.follow(orders, cursor=first.cursor, wait=False, reload=True)

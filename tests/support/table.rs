@@ -34,6 +34,10 @@ pub struct TestTable {
     pub layout: Layout,
     /// How many earlier metadata files each one lists.
     pub metadata_log_length: usize,
+    /// How far the clock that stamps metadata files is ahead of the one that stamps snapshots.
+    pub catalog_skew_ms: i64,
+    /// Whether summaries name Iceberg Java as their writer.
+    pub is_by_iceberg_java: bool,
     pub(super) version: u8,
     /// Spec 0 is unpartitioned.
     pub(super) specs: Vec<PartitionSpec>,
@@ -90,6 +94,8 @@ impl TestTable {
             files_named: 0,
             metadata_version: 0,
             metadata_log_length: 100,
+            catalog_skew_ms: 0,
+            is_by_iceberg_java: true,
             versions: Vec::new(),
             publishing: true,
             temporary: None,
@@ -224,6 +230,9 @@ impl TestTable {
             },
             "schema-id": self.schema().schema_id(),
         });
+        if self.is_by_iceberg_java {
+            json["summary"]["iceberg-version"] = "Apache Iceberg 1.10.2".into();
+        }
         if let Some(parent) = self.head() {
             json["parent-snapshot-id"] = parent.into();
         }
@@ -255,15 +264,18 @@ impl TestTable {
     }
 
     /// Forgets all but the newest `keep` snapshots, the current one and the tagged ones.
-    /// Their files stay until [`remove_orphans`](Self::remove_orphans).
+    /// Their manifest lists go, and their other files stay until [`remove_orphans`](Self::remove_orphans).
     pub fn expire(&mut self, keep: usize) {
         let newest = self.snapshot_ids().into_iter().rev().take(keep);
         let kept = newest.chain(self.head()).chain(self.tags.values().copied()).collect_vec();
-        self.snapshots.retain(|snapshot| kept.contains(&snapshot.id));
+        let expired = self.snapshots.extract_if(.., |at| !kept.contains(&at.id)).collect_vec();
         if let Some(last_gap) = self.log.iter().rposition(|(_, id)| !kept.contains(id)) {
             self.log.drain(..=last_gap);
         }
         self.publish();
+        for snapshot in expired {
+            fs::remove_file(snapshot.json["manifest-list"].as_str().unwrap()).unwrap();
+        }
     }
 
     /// Forgets these snapshots as PyIceberg does, which cuts links and leaves holes in the log.
@@ -378,7 +390,20 @@ impl TestTable {
         replace_file(&self.metadata_path(), &metadata.to_string());
         replace_file(&self.hint_path(), &self.metadata_version.to_string());
         let file = self.metadata_path();
-        self.versions.push(json!({ "metadata-file": file, "timestamp-ms": self.clock_ms }));
+        let time = &metadata["last-updated-ms"];
+        self.versions.push(json!({ "metadata-file": file, "timestamp-ms": time }));
+    }
+
+    /// Publishes only the current snapshot, with no parent and no log of metadata files.
+    pub fn publish_as_nessie(&mut self) {
+        let (time, id) = *self.log.last().unwrap();
+        let mut head = self.snapshot(id).json.clone();
+        head["parent-snapshot-id"] = Value::Null;
+        self.publish_edited(|metadata| {
+            metadata["snapshots"] = json!([head]);
+            metadata["snapshot-log"] = json!([{ "timestamp-ms": time, "snapshot-id": id }]);
+            metadata["metadata-log"] = json!([]);
+        });
     }
 
     fn publish(&mut self) {
@@ -400,7 +425,7 @@ impl TestTable {
             "format-version": self.version,
             "table-uuid": self.uuid,
             "location": self.location,
-            "last-updated-ms": self.clock_ms,
+            "last-updated-ms": self.clock_ms + self.catalog_skew_ms,
             "last-column-id": self.last_column_id(),
             "schemas": self.schemas,
             "current-schema-id": self.schema().schema_id(),

@@ -91,5 +91,7 @@ pub(super) fn loaded(
         metadata,
         location: location.map(str::to_owned),
         guessed_file: None,
+        loaded_at: chrono::Utc::now(),
+        recalled: Vec::new(),
     }
 }

@@ -197,7 +197,8 @@ impl TableSource {
             }
             Origin::Loaded(table) => {
                 let files = Files { metrics: Metrics::default(), ..table.files.clone() };
-                Ok(LoadedTable { name: name.clone(), files, ..table.clone() })
+                let loaded_at = chrono::Utc::now();
+                Ok(LoadedTable { name: name.clone(), files, loaded_at, ..table.clone() })
             }
             // Only its scan shows the table, as of the latest commit.
             #[cfg(feature = "iceberg-datafusion")]

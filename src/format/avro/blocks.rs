@@ -40,7 +40,7 @@ impl Blocks {
                 Err(_) if input.fetched < input.size && input.buffer.len() < MAX_HEADER_BYTES => {
                     input.fill(2 * input.buffer.len() + 1).await?;
                 }
-                Err(problem) => return Err(scan.corrupt(problem)),
+                Err(problem) => return Err(scan.undecodable(problem)),
             }
         }
     }
@@ -61,7 +61,8 @@ impl Blocks {
             return Ok(None);
         }
         let mut cursor = Cursor::new(&input.buffer);
-        let start = BlockStart::read(&mut cursor).map_err(|problem| input.scan.corrupt(problem))?;
+        let start =
+            BlockStart::read(&mut cursor).map_err(|problem| input.scan.undecodable(problem))?;
         input.buffer.advance(input.buffer.len() - cursor.rest().len());
         input.fill(start.bytes).await?;
         if input.buffer.len() < start.bytes {
@@ -69,7 +70,7 @@ impl Blocks {
         }
         let bytes = input.buffer.split_to(start.bytes).freeze();
         let packed =
-            self.header.without_sync(&bytes).map_err(|problem| input.scan.corrupt(problem))?;
+            self.header.without_sync(&bytes).map_err(|problem| input.scan.undecodable(problem))?;
         Ok(Some(PackedBlock { rows: start.records, bytes: bytes.slice_ref(packed) }))
     }
 
@@ -77,7 +78,7 @@ impl Blocks {
         match self.header.unpack(&block.bytes) {
             Ok(Cow::Borrowed(bytes)) => Ok(block.bytes.slice_ref(bytes)),
             Ok(Cow::Owned(bytes)) => Ok(bytes.into()),
-            Err(problem) => Err(self.input.scan.corrupt(problem)),
+            Err(problem) => Err(self.input.scan.undecodable(problem)),
         }
     }
 }

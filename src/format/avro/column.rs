@@ -17,7 +17,7 @@ use itertools::Itertools;
 use super::fields::without_null;
 use crate::format::stored::StoredField;
 use crate::model::Value;
-use crate::table::avro::{AvroField, AvroType, Cursor, Decoded, Integer, Meaning};
+use crate::table::avro::{AvroField, AvroType, Cursor, Decoded, Integer, Meaning, Problem};
 
 /// The fields of a record, each with its column if it is wanted.
 pub(super) struct Record(Vec<Part>);
@@ -70,7 +70,7 @@ impl Ends {
 
     fn push(&mut self, length: usize) -> Decoded<()> {
         let end = i32::try_from(length).ok().and_then(|length| self.last().checked_add(length));
-        self.0.push(end.ok_or("a batch is over 2 GiB, the limit")?);
+        self.0.push(end.ok_or(Problem::unsupported("a batch is over 2 GiB, the limit"))?);
         Ok(())
     }
 
@@ -149,7 +149,12 @@ impl Column {
                 let entry = Record::new([&entry.key, &entry.value], children, leaves)?;
                 Values::Map { ends: Ends::new(), entry }
             }
-            _ => return Err(format!("`{}` is a union of several types", stored.name).into()),
+            _ => {
+                return Err(Problem::unsupported(format!(
+                    "`{}` is a union of several types",
+                    stored.name
+                )));
+            }
         };
         let null_branches = match kind {
             AvroType::Union(branches) => {

@@ -26,7 +26,7 @@ pub(in crate::format) async fn open(scan: &Scan, chosen: RowSet) -> Result<Decod
     let binding = scan.bind(&arrow_fields(fields))?;
     let record = Record::new(fields, &binding.stored, &binding.leaves);
     let mut batch = Batch {
-        record: record.map_err(|problem| scan.corrupt(problem))?,
+        record: record.map_err(|problem| scan.undecodable(problem))?,
         schema,
         chosen,
         most_rows: binding.batch_size,
@@ -52,7 +52,7 @@ pub(in crate::format) async fn open(scan: &Scan, chosen: RowSet) -> Result<Decod
             let mut bytes = has_leaves.then(|| blocks.unpack(&block)).transpose()?;
             hold(&memory, batch.bytes + bytes.as_ref().map_or(0, Bytes::len))?;
             while !rows.is_empty() {
-                batch.fill(&mut rows, bytes.as_mut()).map_err(|problem| scan.corrupt(problem))?;
+                batch.fill(&mut rows, bytes.as_mut()).map_err(|problem| scan.undecodable(problem))?;
                 if batch.is_full() {
                     yield batch.finish(&scan)?;
                 }

@@ -12,6 +12,7 @@ use prost::Message;
 use super::library::{Codec, MAX_FOOTER_BYTES};
 use crate::format::scan::Scan;
 use crate::model::Result;
+use crate::table::avro::Problem;
 
 /// A remote file up to this size is fetched whole with its footer.
 const SMALL_REMOTE_FILE: u64 = 1 << 20;
@@ -25,8 +26,8 @@ pub(super) struct Contents {
     /// By column id.
     pub types: Vec<Type>,
     pub stripes: Vec<Stripe>,
-    /// Early writers ordered strings wrongly.
-    pub has_ordered_strings: bool,
+    /// Whether its writer is known to be right about more than the bounds of integers and dates.
+    pub has_known_writer: bool,
     pub is_from_java: bool,
     total_rows: Option<u64>,
 }
@@ -141,8 +142,13 @@ impl Contents {
             tail.postscript().ok_or_else(|| scan.corrupt("it does not end in an ORC footer"))?;
         let codec = codec_of(scan, &postscript)?;
         let length = postscript.footer_length().saturating_add(postscript.metadata_length());
-        if length > end.min(MAX_FOOTER_BYTES) {
-            return Err(scan.corrupt("its footer is misplaced or over 256 MiB, the limit"));
+        if length > end {
+            return Err(scan.corrupt("its footer is misplaced"));
+        }
+        if length > MAX_FOOTER_BYTES {
+            return Err(
+                scan.undecodable(Problem::unsupported("its footer is over 256 MiB, the limit"))
+            );
         }
         let range = end - length..end;
         let mut bytes = match tail.get(&range) {
@@ -169,14 +175,16 @@ impl Contents {
             stripe.statistics = statistics.next().unwrap_or_default().col_stats;
             stripes.push(stripe);
         }
-        let has_ordered_strings = postscript.writer_version() > 0;
+        // ORC's own libraries for Java and C++, and Trino. The first release ordered strings wrongly.
+        let has_known_writer =
+            matches!(footer.writer(), 0 | 1 | 4) && postscript.writer_version() > 0;
         let (is_from_java, total_rows) = (footer.writer() == 0, footer.number_of_rows);
         Ok((
             Self {
                 codec,
                 types: footer.types,
                 stripes,
-                has_ordered_strings,
+                has_known_writer,
                 is_from_java,
                 total_rows,
             },

@@ -3,7 +3,7 @@
 //! Its reader drops field ids, projects only top-level columns and trusts every length. So it is
 //! shown a small made-up file, whose footers hold just the chosen columns and have been checked.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use arrow::datatypes::DataType;
 use bytes::buf::Reader;
@@ -31,13 +31,16 @@ pub(super) struct Codec {
 
 impl Codec {
     pub fn decode<M: Message + Default>(self, packed: Bytes) -> io::Result<M> {
-        let no_columns = self.metadata(vec![struct_of(&[])]).map_err(io::Error::other)?;
-        let mut bytes = Vec::new();
-        let unpacked = Decompressor::new(packed, no_columns.compression(), Vec::new());
+        let (unpacked, mut bytes) = (self.unpacked(packed)?, Vec::new());
         if unpacked.take(MAX_FOOTER_BYTES).read_to_end(&mut bytes)? as u64 == MAX_FOOTER_BYTES {
             return Err(io::Error::other("a footer unpacks to over 256 MiB, the limit"));
         }
         Ok(M::decode(&bytes[..])?)
+    }
+
+    pub fn unpacked(self, packed: Bytes) -> io::Result<impl BufRead + use<>> {
+        let no_columns = self.metadata(vec![struct_of(&[])]).map_err(io::Error::other)?;
+        Ok(BufReader::new(Decompressor::new(packed, no_columns.compression(), Vec::new())))
     }
 
     /// `bytes` as chunks that are marked as not compressed.

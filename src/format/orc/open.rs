@@ -28,7 +28,7 @@ pub(in crate::format) async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFil
     let (file, metrics) = (OrcFile::open(scan).await?, &scan.files.metrics);
     let contents = file.contents.clone();
     let binding =
-        scan.bind(&arrow_fields(&contents.types).map_err(|problem| scan.corrupt(problem))?)?;
+        scan.bind(&arrow_fields(&contents.types).map_err(|problem| scan.undecodable(problem))?)?;
     let (mut rows, mut stripes) = (rows.within(contents.rows()), Vec::new());
     for (at, stripe) in contents.stripes.iter().enumerate() {
         if !may_hold(&scan.selection.test, &binding, &contents, stripe) {
@@ -43,7 +43,12 @@ pub(in crate::format) async fn open(scan: &Scan, rows: RowSet) -> Result<OpenFil
         }
     }
     let decoded = (!stripes.is_empty()).then(|| {
-        let projection = Projection::new(&contents.types, &binding.stored, &binding.leaves);
+        let projection = Projection::new(
+            &contents.types,
+            &binding.stored,
+            &binding.leaves,
+            &scan.selection.fields,
+        );
         let reading =
             Reading { file, projection, rows: rows.clone(), most_rows: binding.batch_size };
         Arc::new(reading).decode(stripes)

@@ -30,7 +30,8 @@ pub(super) fn may_hold(
             let column = *contents.types.first()?.subtypes.get(*at)?;
             let statistics = stripe.statistics.get(column as usize)?;
             let stored = binding.stored[*at].field.data_type();
-            let is_ordered = contents.has_ordered_strings || *stored != DataType::Utf8;
+            let is_ordered =
+                contents.has_known_writer || stored.is_integer() || *stored == DataType::Date32;
             let (lower, upper) = limits(statistics, stored).filter(|_| is_ordered).unzip();
             let value = |bound: Option<ScalarValue>| {
                 let promoted = promote(&bound?.to_array().ok()?, data_type).ok()?;

@@ -3,16 +3,14 @@
 use std::ops::Range;
 
 use arrow::array::timezone::Tz;
-use bytes::Bytes;
 use datafusion::execution::memory_pool::MemoryReservation;
 use orc_rust::proto::StripeFooter;
 use orc_rust::proto::stream::Kind as StreamKind;
-use orc_rust::proto::r#type::Kind;
 
-use super::checks::{Integers, MAX_ITEMS};
 use super::columns::Projection;
 use super::footer::{OrcFile, Stripe};
 use super::library::Decoder;
+use super::streams::Streams;
 use crate::format::scan::hold;
 use crate::model::Result;
 
@@ -26,9 +24,7 @@ const VALUE_STREAMS: [StreamKind; 5] = [
 
 /// The streams of a stripe's chosen columns, as they are stored.
 pub(super) struct FetchedStripe {
-    /// Lists only `streams`.
-    footer: StripeFooter,
-    streams: Vec<Bytes>,
+    streams: Streams,
     _memory: MemoryReservation,
 }
 
@@ -59,56 +55,29 @@ impl FetchedStripe {
         let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
         scan.files.metrics.bytes_skipped.add((end - stripe.streams.start - bytes) as usize);
         hold(&memory, bytes as usize)?;
-        Ok(Self { footer, streams: file.read(&ranges).await?, _memory: memory })
+        Ok(Self { streams: Streams { footer, bytes: file.read(&ranges).await? }, _memory: memory })
     }
 
     pub fn bytes(&self) -> u64 {
-        self.streams.iter().map(|stream| stream.len() as u64).sum()
+        self.streams.bytes.iter().map(|stream| stream.len() as u64).sum()
     }
 
     /// A decoder for each top-level column. They take the streams.
     pub fn decoders(&mut self, file: &OrcFile, projection: &Projection) -> Result<Vec<Decoder>> {
         let (scan, codec) = (&file.scan, file.contents.codec);
-        let zone = self.footer.writer_timezone.take();
-        if let Some(zone) = zone.filter(|_| projection.has_local_timestamps()) {
+        let footer = &mut self.streams.footer;
+        if let Some(zone) =
+            footer.writer_timezone.take().filter(|_| projection.has_local_timestamps())
+        {
             let unknown = || scan.file.unsupported(&format!("written in the time zone `{zone}`"));
-            self.footer.writer_timezone = Some(iana_name(&zone).ok_or_else(unknown)?);
+            footer.writer_timezone = Some(iana_name(&zone).ok_or_else(unknown)?);
         }
-        projection.columns.iter().try_for_each(|column| self.check(file, *column))?;
-        let (types, streams) = (projection.types.clone(), std::mem::take(&mut self.streams));
-        scan.guarded(|| codec.decoders(types, &projection.data_types, &self.footer, streams))
-    }
-
-    fn check(&self, file: &OrcFile, column: u32) -> Result<()> {
-        let (scan, contents) = (&file.scan, &file.contents);
-        let encoding = self.footer.columns.get(column as usize);
-        let encoding = encoding.ok_or_else(|| scan.corrupt("a stripe lacks a column"))?;
-        let integers = Integers { codec: contents.codec, encoding };
-        // Of two streams of a kind, the library takes the last.
-        let stream = |kind: StreamKind| {
-            let mut all = self.footer.streams.iter().zip(&self.streams);
-            let found = all.rfind(|(stream, _)| stream.column() == column && stream.kind() == kind);
-            found.map_or(&[][..], |(_, bytes)| bytes)
-        };
-        let items = match contents.types[column as usize].kind() {
-            Kind::List | Kind::Map => {
-                scan.guarded(|| integers.rough_sum(stream(StreamKind::Length)))?
-            }
-            Kind::Timestamp | Kind::TimestampInstant if !contents.is_from_java => {
-                let (seconds, nanos) = (stream(StreamKind::Data), stream(StreamKind::Secondary));
-                if !scan.guarded(|| integers.are_fractions(seconds, nanos))? {
-                    return Err(scan
-                        .file
-                        .unsupported("written with negative nanoseconds in a timestamp"));
-                }
-                0
-            }
-            _ => encoding.dictionary_size().into(),
-        };
-        if items > MAX_ITEMS {
-            return Err(scan.corrupt("a stripe's lists or dictionary claim too many items"));
+        let mut types = projection.types.clone();
+        for column in &projection.columns {
+            self.streams.prepare(file, *column, &mut types[*column as usize])?;
         }
-        Ok(())
+        let bytes = std::mem::take(&mut self.streams.bytes);
+        scan.guarded(|| codec.decoders(types, &projection.data_types, &self.streams.footer, bytes))
     }
 }
 

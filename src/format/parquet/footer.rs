@@ -16,6 +16,7 @@ use crate::format::scan::guarded;
 use crate::model::{Error, Result};
 use crate::storage::Files;
 use crate::table::ContentFile;
+use crate::table::avro::Problem;
 
 /// A remote file up to this size is fetched whole with its footer.
 pub(in crate::format) const SMALL_REMOTE_FILE: u64 = 1 << 20;
@@ -91,10 +92,12 @@ impl Tail {
             .bytes
             .last_chunk()
             .map(|&[a, b, c, d, _, _, _, _]| u64::from(u32::from_le_bytes([a, b, c, d])));
-        let misplaced =
-            || files.corrupt(location, "its footer is misplaced or over 256 MiB, the limit");
-        let length =
-            length.filter(|length| *length <= end.min(MAX_FOOTER_BYTES)).ok_or_else(misplaced)?;
+        let misplaced = || files.corrupt(location, "its footer is misplaced");
+        let length = length.filter(|length| *length <= end).ok_or_else(misplaced)?;
+        if length > MAX_FOOTER_BYTES {
+            let problem = Problem::unsupported("its footer is over 256 MiB, the limit");
+            return Err(problem.in_file(files, location));
+        }
         if end - length < self.start {
             let index_guess =
                 if files.is_local(location) { 0 } else { SMALL_REMOTE_FILE.min(4 * length) };

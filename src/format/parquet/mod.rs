@@ -16,6 +16,7 @@ mod page_queue;
 mod statistics;
 mod thrift;
 mod unpack;
+mod writers;
 
 pub(crate) use equal_pages::SharedValues;
 pub(super) use equal_pages::shared_values;

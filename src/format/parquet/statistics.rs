@@ -9,10 +9,10 @@ use arrow::datatypes::{DataType, Schema};
 use datafusion::common::ScalarValue;
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
-use parquet::basic::Type as Physical;
 use roaring::RoaringBitmap;
 
 use super::footer::ParquetFile;
+use super::writers::has_ordered_bounds;
 use crate::format::convert::promote;
 use crate::format::scan::{Binding, Holds, Tested};
 use crate::model::{ColumnBounds, PruningPredicate, Result, Value};
@@ -95,16 +95,8 @@ impl Pruner<'_> {
                     else {
                         continue;
                     };
-                    // Old writers ordered bytes as signed, and INT96 has no order.
-                    let mut chunks = file
-                        .metadata
-                        .row_groups()
-                        .iter()
-                        .filter_map(|g| g.column(leaf).statistics());
-                    let is_ordered = descriptor.column(leaf).physical_type() != Physical::INT96
-                        && !chunks.any(|chunk| {
-                            chunk.is_min_max_deprecated() && chunk.min_bytes_opt().is_some()
-                        });
+                    let is_ordered =
+                        has_ordered_bounds(&file.metadata, leaf, column.field.data_type());
                     let bounds = Some(data_type).filter(|_| is_ordered);
                     spans(&converter.with_missing_null_counts_as_zero(false), leaf, bounds)?
                 }

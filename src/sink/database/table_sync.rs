@@ -14,7 +14,7 @@ use super::replica::Replica;
 use super::target::{POSITIONS, TargetName};
 use super::verify::{Verification, verify};
 use crate::catalog::TableSource;
-use crate::feed::ChangeFeed;
+use crate::feed::{ChangeFeed, ReplicaFeed};
 use crate::model::{Bound, Compactions, Error, Result, default_retries};
 use crate::sink::delivery::{CommitReport, Delivery, Ending};
 
@@ -229,9 +229,10 @@ impl TableSync {
             self.request.branch = Some(branch.clone());
         }
         let options = self.request.options().with_compactions(self.compactions);
-        let mut feed = ChangeFeed::new(self.source, options).with_to(self.to).for_replica();
+        let mut feed = ChangeFeed::new(self.source, options).with_to(self.to);
         (feed.retries, feed.poll_interval) = (retries, self.poll_interval);
-        feed.must_reload = self.must_reload;
+        let feed = ReplicaFeed::new(feed);
+        let feed = if self.must_reload { feed.with_reload_first() } else { feed };
 
         let totals = Arc::new(Mutex::new(Totals::default()));
         let (counted, mut report) = (totals.clone(), self.report);

@@ -11,7 +11,7 @@ use super::rows::{Rows, shown};
 use super::step_writer::rows_on;
 use super::target::{Target, name_list, quoted};
 use crate::catalog::TableSource;
-use crate::feed::{ChangeFeed, FeedEvent, is_of_table};
+use crate::feed::{ChangeFeed, FeedEvent, ReplicaFeed, is_of_table};
 use crate::model::{Error, Result};
 
 const MOST_EXAMPLES: usize = 20;
@@ -60,7 +60,8 @@ pub(super) async fn verify(
     if snapshot_id.is_some() {
         let mut feed = ChangeFeed::new(source, position.request.options());
         feed.retries = retries;
-        let (mut events, mut fields) = (feed.state_at(&position.cursor).stream(ctx), Vec::new());
+        let (mut events, mut fields) =
+            (ReplicaFeed::new(feed).rows_at(&position.cursor).stream(ctx), Vec::new());
         while let Some(event) = events.try_next().await? {
             match event {
                 FeedEvent::Begin(step) => fields = step.columns,

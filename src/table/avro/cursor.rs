@@ -2,7 +2,7 @@
 
 use arrow::datatypes::TimeUnit;
 
-use super::problem::Decoded;
+use super::problem::{Decoded, Problem};
 use super::schema::{AvroType, Integer, Meaning};
 use crate::model::Value;
 
@@ -195,7 +195,8 @@ impl<'a> Cursor<'a> {
             AvroType::Array(item) => {
                 _ = self.items(|cursor| {
                     if items.len() == MAX_ITEMS {
-                        return Err(format!("a list has over {MAX_ITEMS} items, the limit").into());
+                        let reason = format!("a list has over {MAX_ITEMS} items, the limit");
+                        return Err(Problem::unsupported(reason));
                     }
                     items.push(read(&item.kind, cursor)?);
                     Ok(())

@@ -43,6 +43,8 @@ pub const ADDED_FILES: i32 = 504;
 pub const EXISTING_FILES: i32 = 505;
 pub const DELETED_FILES: i32 = 506;
 pub const PARTITIONS: i32 = 507;
+pub const ADDED_ROWS: i32 = 512;
+pub const EXISTING_ROWS: i32 = 513;
 pub const MANIFEST_SEQUENCE_NUMBER: i32 = 515;
 pub const MIN_SEQUENCE_NUMBER: i32 = 516;
 pub const MANIFEST_CONTENT: i32 = 517;
@@ -90,6 +92,8 @@ pub(super) fn by_name(records: Records, parent: Option<i32>, name: &str) -> i32 
             "added_files_count" | "added_data_files_count" => ADDED_FILES,
             "existing_files_count" | "existing_data_files_count" => EXISTING_FILES,
             "deleted_files_count" | "deleted_data_files_count" => DELETED_FILES,
+            "added_rows_count" => ADDED_ROWS,
+            "existing_rows_count" => EXISTING_ROWS,
             "partitions" => PARTITIONS,
             "sequence_number" => MANIFEST_SEQUENCE_NUMBER,
             "min_sequence_number" => MIN_SEQUENCE_NUMBER,

@@ -15,8 +15,7 @@ use std::sync::Arc;
 
 pub(crate) use cursor::Cursor;
 pub(crate) use ids::Records;
-pub(crate) use problem::Decoded;
-use problem::Problem;
+pub(crate) use problem::{Decoded, Problem};
 pub(crate) use schema::{AvroField, AvroType, Integer, Meaning};
 
 const MAX_BLOCK_BYTES: usize = 256 << 20;
@@ -34,6 +33,8 @@ pub(super) struct BlockSize {
 pub(crate) struct Header {
     /// A manifest's partition spec.
     pub spec_id: Option<i32>,
+    /// Whether a manifest list's snapshot had a parent when it was written, if it says.
+    pub has_parent: Option<bool>,
     pub schema: Arc<AvroType>,
     codec: Vec<u8>,
     sync: [u8; SYNC_BYTES],
@@ -44,7 +45,7 @@ impl Header {
         if cursor.array() != Ok(*b"Obj\x01") {
             return Err("it is not an Avro file".into());
         }
-        let (mut schema, mut codec, mut spec_id) = (None, &b"null"[..], None);
+        let (mut schema, mut codec, mut spec_id, mut has_parent) = (None, &b"null"[..], None, None);
         cursor.items(|cursor| {
             match (cursor.sized()?, cursor.sized()?) {
                 (b"avro.schema", json) => schema = Some(json),
@@ -52,13 +53,17 @@ impl Header {
                 (b"partition-spec-id" | b"partition_spec_id", id) => {
                     spec_id = serde_json::from_slice(id).ok()
                 }
+                // Writers spell the lack of one as null, None, 0 or -1.
+                (b"parent-snapshot-id", id) => {
+                    has_parent = Some(serde_json::from_slice::<i64>(id).is_ok_and(|id| id > 0))
+                }
                 _ => {}
             }
             Ok(())
         })?;
         let sync = cursor.array()?;
         let schema = AvroType::parse(schema.ok_or("its header has no schema")?, records)?;
-        Ok(Self { spec_id, schema, codec: codec.to_vec(), sync })
+        Ok(Self { spec_id, has_parent, schema, codec: codec.to_vec(), sync })
     }
 
     /// The packed records of a block, from the bytes that follow its [`BlockStart`].
@@ -85,9 +90,10 @@ impl BlockStart {
 
     pub fn read(cursor: &mut Cursor) -> Decoded<Self> {
         let records = cursor.varint()?.try_into().map_err(|_| "a count is negative")?;
-        let packed =
-            usize::try_from(cursor.varint()?).ok().filter(|bytes| *bytes <= MAX_BLOCK_BYTES);
-        let packed = packed.ok_or("a block's length is negative or over 256 MiB, the limit")?;
+        let packed = usize::try_from(cursor.varint()?).map_err(|_| "a length is negative")?;
+        if packed > MAX_BLOCK_BYTES {
+            return Err(Problem::unsupported("a block claims over 256 MiB, the limit"));
+        }
         Ok(Self { records, bytes: packed + SYNC_BYTES })
     }
 }
@@ -115,13 +121,15 @@ impl<'a> Container<'a> {
             let packed = self.header.without_sync(self.blocks.take(length)?)?;
             records = count.saturating_add(records);
             if records > MAX_RECORDS {
-                return Err(format!("it has over {MAX_RECORDS} records, the limit").into());
+                return Err(Problem::unsupported(format!(
+                    "it has over {MAX_RECORDS} records, the limit"
+                )));
             }
             let block = self.header.unpack(packed)?;
             sizes.extend((count > 0).then_some(BlockSize { records: count, bytes: block.len() }));
             bytes += block.len();
             if bytes > MAX_FILE_BYTES {
-                return Err("it unpacks to over 1 GiB, the limit".into());
+                return Err(Problem::unsupported("it unpacks to over 1 GiB, the limit"));
             }
             let mut cursor = Cursor::new(&block);
             (0..count).try_for_each(|_| record(&self.header.schema, &mut cursor))?;
@@ -143,12 +151,17 @@ fn unpack<'a>(codec: &[u8], packed: &'a [u8]) -> Decoded<Cow<'a, [u8]>> {
             .take(MAX_BLOCK_BYTES as u64 + 1)
             .read_to_end(&mut block)
             .map_err(|error| failed(&error))?;
-        if block.len() > MAX_BLOCK_BYTES { Err(TOO_LARGE.into()) } else { Ok(block.into()) }
+        if block.len() > MAX_BLOCK_BYTES {
+            Err(Problem::unsupported(TOO_LARGE))
+        } else {
+            Ok(block.into())
+        }
     };
     match codec {
         b"null" => Ok(packed.into()),
         b"deflate" => drain(&mut flate2::bufread::DeflateDecoder::new(packed)),
         b"bzip2" => drain(&mut bzip2::bufread::MultiBzDecoder::new(packed)),
+        b"xz" => drain(&mut liblzma::bufread::XzDecoder::new_multi_decoder(packed)),
         b"zstandard" => {
             drain(&mut zstd::Decoder::with_buffer(packed).map_err(|error| failed(&error))?)
         }
@@ -157,7 +170,7 @@ fn unpack<'a>(codec: &[u8], packed: &'a [u8]) -> Decoded<Cow<'a, [u8]>> {
                 packed.split_last_chunk().ok_or("a block lacks its checksum")?;
             if snap::raw::decompress_len(packed).map_err(|error| failed(&error))? > MAX_BLOCK_BYTES
             {
-                return Err(TOO_LARGE.into());
+                return Err(Problem::unsupported(TOO_LARGE));
             }
             let block =
                 snap::raw::Decoder::new().decompress_vec(packed).map_err(|error| failed(&error))?;
@@ -167,7 +180,8 @@ fn unpack<'a>(codec: &[u8], packed: &'a [u8]) -> Decoded<Cow<'a, [u8]>> {
             Ok(block.into())
         }
         other => {
-            Err(format!("its Avro codec `{}` is not one of Iceberg's", other.escape_ascii()).into())
+            let codec = other.escape_ascii();
+            Err(Problem::unsupported(format!("its codec `{codec}` is not one of Avro's own")))
         }
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::Value as Json;
 
 use super::ids::{self, Records};
-use super::problem::Decoded;
+use super::problem::{Decoded, Problem};
 
 const MANIFEST_LIMITS: Limits = Limits { depth: 32, types: 4096 };
 /// A union is a level and a type of its own.
@@ -117,7 +117,9 @@ impl<'a> Parser<'a> {
         let limits = if self.records == Records::Rows { ROW_LIMITS } else { MANIFEST_LIMITS };
         if depth > limits.depth || self.types > limits.types {
             let limits = format!("{} levels or {} types", limits.depth, limits.types);
-            return Err(format!("its Avro schema is over the limit of {limits}").into());
+            return Err(Problem::unsupported(format!(
+                "its Avro schema is over the limit of {limits}"
+            )));
         }
         let name = match (json, &json["type"]) {
             (Json::Array(branches), _) => {

@@ -10,6 +10,7 @@ mod encoding;
 mod faults;
 mod following;
 mod formats;
+mod hidden_history;
 mod metastores;
 pub mod mock;
 mod reading;

@@ -74,7 +74,10 @@ fn a_version_1_cursor_is_still_read_and_written() {
     home.resume(&table, &[&options[..], &["--to=main~1"]].concat()).text();
     let mut expected: serde_json::Value = stored.parse().unwrap();
     (expected["source"], expected["branch"]) = (table.as_str().into(), "main~1".into());
-    assert_eq!(home.read("cursor.json").parse::<serde_json::Value>().unwrap(), expected);
+    let written: serde_json::Value = home.read("cursor.json").parse().unwrap();
+    for (field, value) in expected.as_object().unwrap() {
+        assert_eq!(written[field], *value, "{field}");
+    }
 
     let home = Home::new();
     home.write("cursor.json", &stored);

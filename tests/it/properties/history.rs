@@ -113,13 +113,16 @@ impl History {
         let mut table = TestTable::new(version, schema());
         table.layout.wrong_statistics = wrong_statistics;
         table.metadata_log_length = *[1, 3, LONG_LOG].choose(rng).unwrap();
+        let skew = *[0, 0, 0, -100, -700, 700, -2300, 2300].choose(&mut rng.clone()).unwrap();
+        table.catalog_skew_ms = skew;
+        table.is_by_iceberg_java = rng.clone().random_ratio(2, 3);
         let mut history = History {
             places: places(&table),
             transaction_base: None,
             table,
             domain,
             snapshots: HashMap::new(),
-            log: vec![format!("format v{version}")],
+            log: vec![format!("format v{version}, with a catalog {skew} ms ahead")],
             rows: Vec::new(),
             commits: 0,
         };
@@ -313,7 +316,8 @@ impl History {
     fn expire(&mut self, rng: &mut StdRng) {
         let keep = rng.random_range(2..8);
         self.table.expire(keep);
-        if self.table.metadata_log_length == LONG_LOG {
+        // With two clocks, only the older metadata files tell where commits end.
+        if self.table.metadata_log_length == LONG_LOG && self.table.catalog_skew_ms == 0 {
             self.table.remove_orphans();
         }
         self.snapshots.retain(|id, _| self.table.snapshot_ids().contains(id));

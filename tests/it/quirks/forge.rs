@@ -57,7 +57,8 @@ pub struct AvroFile {
     pub schema: Json,
     pub records: Vec<Avro>,
     pub block_records: usize,
-    pub is_bzip2: bool,
+    /// `null`, `bzip2` or `xz`. Under any other name, blocks are stored as they are.
+    pub codec: &'static str,
 }
 
 impl AvroFile {
@@ -69,7 +70,7 @@ impl AvroFile {
             schema: serde_json::to_value(reader.writer_schema()).unwrap(),
             records: reader.map(Result::unwrap).collect(),
             block_records: usize::MAX,
-            is_bzip2: false,
+            codec: "null",
         }
     }
 
@@ -85,13 +86,16 @@ impl AvroFile {
     /// Sets each field called `name`, at any depth.
     pub fn set(&mut self, name: &str, value: &Avro) {
         fn set(record: &mut Avro, name: &str, value: &Avro) {
+            if let Avro::Array(items) = record {
+                return items.iter_mut().for_each(|item| set(item, name, value));
+            }
             let Avro::Record(fields) = record else { return };
             for (other, field) in fields {
                 match field {
                     Avro::Union(_, inner) if other == name && **inner != Avro::Null => {
                         **inner = value.clone()
                     }
-                    Avro::Union(..) => {}
+                    Avro::Union(_, inner) => set(inner, name, value),
                     _ if other == name => *field = value.clone(),
                     _ => set(field, name, value),
                 }
@@ -129,8 +133,7 @@ impl AvroFile {
         const SYNC: [u8; 16] = [7; 16];
         let long = |number: usize| to_avro_datum(&Schema::Long, number as i64).unwrap();
         let sized = |bytes: &[u8]| [long(bytes.len()), bytes.to_vec()].concat();
-        let codec = if self.is_bzip2 { "bzip2" } else { "null" };
-        let header = ["avro.schema", &self.schema.to_string(), "avro.codec", codec]
+        let header = ["avro.schema", &self.schema.to_string(), "avro.codec", self.codec]
             .map(|text| sized(text.as_bytes()));
         let mut file = [&b"Obj\x01"[..], &long(2), &header.concat(), &long(0), &SYNC].concat();
         let schema = Schema::parse(&self.schema).unwrap();
@@ -138,7 +141,9 @@ impl AvroFile {
             let encoded =
                 records.iter().flat_map(|record| to_avro_datum(&schema, record.clone()).unwrap());
             let mut block: Vec<u8> = encoded.collect();
-            if self.is_bzip2 {
+            if self.codec == "xz" {
+                block = liblzma::encode_all(&block[..], 1).unwrap();
+            } else if self.codec == "bzip2" {
                 let mut encoder = BzEncoder::new(Vec::new(), bzip2::Compression::fast());
                 encoder.write_all(&block).unwrap();
                 block = encoder.finish().unwrap();

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::forge::{AvroFile, batch, parquet, table_of_ids};
 use crate::bad_input::{FEED, session_of, table_with_deletes};
 use crate::harness::{feed_error, rows};
-use crate::support::{Mode, TestTable, orders};
+use crate::support::{Mode, Scope, TableFile, TestTable, orders};
 
 /// Checks that the feed of a table with every kind of file is the same after `edit`.
 async fn changes_nothing(edit: impl Fn(&mut AvroFile)) {
@@ -33,8 +33,89 @@ async fn fields_without_ids_are_found_by_name() {
 }
 
 #[tokio::test]
-async fn bzip2_is_unpacked() {
-    changes_nothing(|file| file.is_bzip2 = true).await;
+async fn avros_own_codecs_are_unpacked_and_another_is_no_damage() {
+    changes_nothing(|file| file.codec = "bzip2").await;
+    changes_nothing(|file| file.codec = "xz").await;
+    let table = table_of_ids(1);
+    AvroFile::edit_all(&table, |file| file.codec = "lzo");
+    assert!(matches!(feed_error(&session_of(&table).await, FEED).await, Error::Unsupported(_)));
+}
+
+#[tokio::test]
+async fn a_list_may_overstate_each_whole_manifest() {
+    changes_nothing(|file| {
+        file.set("manifest_length", &Avro::Long(1_000_000));
+        file.set("existing_files_count", &Avro::Int(4));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_manifest_of_deletes_may_be_listed_as_data() {
+    let mislabel = |file: &mut AvroFile| {
+        if file.schema["name"] == "manifest_file" {
+            file.set("content", &Avro::Int(0));
+        }
+    };
+    changes_nothing(mislabel).await;
+
+    // The last commit touches no manifest of deletes, and its rows depend on one.
+    let mut table = table_of_ids(3);
+    let key = table.generate(1..2, &["i"]);
+    table.commit(|commit| commit.delete_keys(Scope::Global, &["id"], &key));
+    table.commit(|commit| commit.remove_files(TableFile::is_data));
+    AvroFile::edit_all(&table, mislabel);
+    assert_eq!(last_commit(&table).await, ["0 DELETE", "2 DELETE"]);
+}
+
+async fn last_commit(table: &TestTable) -> Vec<String> {
+    let query = "SELECT id, _change_type FROM changes('shop_orders', 'main~1')";
+    rows(&session_of(table).await, query).await
+}
+
+#[tokio::test]
+async fn an_entry_without_an_age_is_read_unless_an_equality_delete_needs_it() {
+    let forget_ages = |table: &TestTable| {
+        for path in table.manifest_paths() {
+            let mut manifest = AvroFile::read(&path);
+            manifest.remove("sequence_number");
+            manifest.write();
+        }
+    };
+    let mut table = TestTable::new(2, orders());
+    table.layout.file_rows = 2;
+    table.append(&table.generate(0..6, &["i"]));
+    table.commit(|commit| commit.delete(Mode::CopyOnWrite, "id < 2"));
+    forget_ages(&table);
+    assert_eq!(last_commit(&table).await, ["0 DELETE", "1 DELETE"]);
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "id = 2"));
+    assert_eq!(last_commit(&table).await, ["2 DELETE"]);
+    let key = table.generate(3..4, &["i"]);
+    table.commit(|commit| commit.delete_keys(Scope::Global, &["id"], &key));
+    assert_eq!(last_commit(&table).await, ["3 DELETE"]);
+
+    table.commit(|commit| commit.delete(Mode::CopyOnWrite, "id >= 4"));
+    forget_ages(&table);
+    let error = feed_error(&session_of(&table).await, FEED).await;
+    assert!(matches!(error, Error::Unsupported(_)), "{error}");
+}
+
+#[tokio::test]
+async fn a_total_may_miss_its_commits_own_removal() {
+    for records_the_removal in [true, false] {
+        let mut table = table_of_ids(1);
+        table.append(&table.generate(1..2, &["i"]));
+        table.commit(|commit| commit.delete(Mode::CopyOnWrite, "id = 0"));
+        table.publish_edited(|metadata| {
+            metadata["snapshots"][2]["summary"]["total-data-files"] = json!("2");
+        });
+        let mut list = AvroFile::read(table.manifest_list_path(table.head().unwrap()));
+        if !records_the_removal {
+            list.set("deleted_files_count", &Avro::Int(0));
+        }
+        list.write();
+        assert_eq!(last_commit(&table).await, ["0 DELETE"]);
+    }
 }
 
 #[tokio::test]
@@ -53,7 +134,7 @@ async fn recorded_counts_and_sizes_decide_nothing() {
 
 #[tokio::test]
 async fn wrong_path_bounds_lose_no_delete() {
-    for (lower, upper) in [("z", "a"), ("y", "z")] {
+    for (lower, upper) in [("z", "a"), ("y", "z"), ("s3://lake/orders", "s3://lake/orders")] {
         let mut table = TestTable::new(2, orders());
         table.append(&table.generate(0..3, &["i"]));
         let bound = |path| [(RESERVED_FIELD_ID_DELETE_FILE_PATH, Datum::string(path))].into();

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::{SessionState, TaskContext};
 
-use super::change_feed::ChangeFeed;
 use super::parts::Part;
-use super::replica_reading::ReplicaReading;
+use super::replica_method::ReplicaMethod;
 use super::schema_changes::{changes_since, check_accepted};
+use crate::feed::change_feed::{ChangeFeed, Purpose};
+use crate::feed::cursor::Cursor;
 use crate::model::{ChangesOptions, Pairing, Result, SchemaChange};
 use crate::request::{BoundFeed, Bounds};
 use crate::table::LoadedTable;
@@ -22,8 +23,19 @@ pub(super) struct OpenWindow {
     /// Those of its first step.
     pub schema_changes: Vec<SchemaChange>,
     pub key_field_ids: Vec<i32>,
+    pub destination: Destination,
 }
 
+/// Where a window ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Destination {
+    /// At the feed's `to`.
+    To,
+    /// At the head of a step that an earlier reader left unfinished. The rest comes at once.
+    UnfinishedStep,
+}
+
+#[derive(Clone, Copy)]
 pub(super) struct WindowOpener<'a> {
     pub feed: &'a ChangeFeed,
     pub state: &'a SessionState,
@@ -34,24 +46,26 @@ pub(super) struct WindowOpener<'a> {
 impl WindowOpener<'_> {
     pub async fn open_for_replica(
         &self,
+        cursor: Option<&Cursor>,
         bounds: Bounds,
         options: &ChangesOptions,
         schema_id: i32,
     ) -> Result<OpenWindow> {
-        let reading = ReplicaReading::choose(self.table, &bounds, options, schema_id).await?;
-        if let Some(by_keys) = reading.by_keys.clone() {
-            let window = self.open(bounds.clone(), by_keys, Some(schema_id)).await?;
-            if reading.deletes_only_by_key(&window.part.plan) {
-                return Ok(OpenWindow { key_field_ids: reading.key, ..window });
+        let method = ReplicaMethod::choose(self.table, &bounds, options, schema_id).await?;
+        if let Some(by_keys) = method.by_keys.clone() {
+            let window = self.open(cursor, bounds.clone(), by_keys, Some(schema_id)).await?;
+            if method.deletes_only_by_key(&window.part.plan) {
+                return Ok(OpenWindow { key_field_ids: method.key, ..window });
             }
         }
-        let window = self.open(bounds, reading.whole_rows, Some(schema_id)).await?;
-        Ok(OpenWindow { key_field_ids: reading.key, ..window })
+        let window = self.open(cursor, bounds, method.whole_rows, Some(schema_id)).await?;
+        Ok(OpenWindow { key_field_ids: method.key, ..window })
     }
 
     /// The rows have the schema `schema_id`, or else the window's.
     pub async fn open(
         &self,
+        cursor: Option<&Cursor>,
         bounds: Bounds,
         options: ChangesOptions,
         schema_id: Option<i32>,
@@ -62,7 +76,7 @@ impl WindowOpener<'_> {
         let bound = Arc::new(bound);
         let window = bound.window(table).await?;
         let mut schema_changes = Vec::new();
-        if let Some(cursor) = &self.feed.cursor {
+        if let Some(cursor) = cursor {
             let accepted = self.feed.accepted_schema;
             schema_changes = changes_since(cursor, table, &bound, &self.feed.options, accepted)?;
             // Only a step moves the cursor into a schema, so only a step needs to be accepted.
@@ -72,16 +86,22 @@ impl WindowOpener<'_> {
         }
         let query = bound.query(self.state, None, &[], None)?;
         // A replica commits only at the window's end, and checks the whole plan first.
-        let part = if self.feed.is_for_replica {
-            Part::plan(&window, query, self.task).await?
-        } else {
-            Part::first(&bound, &window, query, self.task).await?
+        let part = match self.feed.purpose {
+            Purpose::Replica { .. } => Part::plan(&window, query, self.task).await?,
+            Purpose::EveryStep => Part::first(&window, query, self.task).await?,
         };
         let key_field_ids = match &bound.output.pairing {
             Pairing::Key(ids) => ids.clone(),
             Pairing::None | Pairing::RowId => Vec::new(),
         };
         let schema = bound.output.schema_with_field_ids();
-        Ok(OpenWindow { part, bound, schema, schema_changes, key_field_ids })
+        Ok(OpenWindow {
+            part,
+            bound,
+            schema,
+            schema_changes,
+            key_field_ids,
+            destination: Destination::To,
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the head of the branch that a feed ends at.
 
-use super::change_feed::ChangeFeed;
+use crate::feed::change_feed::ChangeFeed;
 use crate::model::{Bound, Error, Result, one_of};
 use crate::table::LoadedTable;
 

@@ -10,7 +10,7 @@ use futures::stream::BoxStream;
 use crate::exec::{Ordered, PlannedFeed};
 use crate::model::{Result, spawn};
 use crate::plan::DeltaPlan;
-use crate::request::{BoundFeed, Query, Window};
+use crate::request::{Query, Window};
 
 /// A shorter window is planned about as soon as its first steps are.
 const LONG_WINDOW: usize = 64;
@@ -27,13 +27,8 @@ pub(super) struct Part {
 }
 
 impl Part {
-    /// The first part of `window`, which is that of `bound`.
-    pub async fn first(
-        bound: &Arc<BoundFeed>,
-        window: &Window<'_>,
-        query: Query,
-        task: &Arc<TaskContext>,
-    ) -> Result<Self> {
+    /// The first part of `window`.
+    pub async fn first(window: &Window<'_>, query: Query, task: &Arc<TaskContext>) -> Result<Self> {
         // Equality deletes are sought in the table once for each part, so they all stay in one.
         let leading = window.heads.iter().take(FIRST_STEPS);
         let count = leading
@@ -43,12 +38,9 @@ impl Part {
             return Self::plan(window, query, task).await;
         }
         let rest = {
-            let (bound, table) = (bound.clone(), window.table.clone());
+            let later = window.steps(count..window.heads.len()).detach();
             let (query, task) = (query.clone(), task.clone());
-            spawn(async move {
-                let window = bound.window(&table).await?;
-                Self::plan(&window.steps(count..window.heads.len()), query, &task).await
-            })
+            spawn(async move { Self::plan(&later.window()?, query, &task).await })
         };
         let first = Self::plan(&window.steps(0..count), query, task).await?;
         Ok(Self { steps_after: window.heads.len() - count, rest: Some(rest.boxed()), ..first })

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::cursor::Cursor;
-use super::resume::{check_not_ahead, is_of_table};
+use super::belonging::{check_not_ahead, is_of_table};
+use super::format::Cursor;
 use crate::model::Result;
 use crate::table::LoadedTable;
 

@@ -10,7 +10,7 @@ use crate::plan::DeltaPlan;
 use crate::request::{Bounds, Window};
 use crate::table::{LoadedTable, Snapshot};
 
-pub(super) struct ReplicaReading {
+pub(super) struct ReplicaMethod {
     /// The field ids of the replica's key. The replica pairs updates by it, so the feed does not.
     pub key: Vec<i32>,
     /// Worth trying first, and right if the plan [`deletes_only_by_key`](Self::deletes_only_by_key).
@@ -18,7 +18,7 @@ pub(super) struct ReplicaReading {
     pub whole_rows: ChangesOptions,
 }
 
-impl ReplicaReading {
+impl ReplicaMethod {
     /// Summaries only choose between ways that are all exact.
     pub async fn choose(
         table: &LoadedTable,
@@ -37,7 +37,7 @@ impl ReplicaReading {
         let skips_compactions = options.compactions == Compactions::Trust
             && any(|snapshot| snapshot.operation() == Some("replace"));
         let has_key_deletes = !key.is_empty() && any(may_add_equality_deletes);
-        Ok(ReplicaReading {
+        Ok(ReplicaMethod {
             by_keys: has_key_deletes.then(|| unpaired.clone().with_deletes(Deletes::Keys)),
             whole_rows: unpaired.with_net(!skips_compactions),
             key,

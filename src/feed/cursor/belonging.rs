@@ -6,13 +6,12 @@
 use iceberg::spec::{NestedFieldRef, Schema, SchemaRef, Type};
 use itertools::Itertools;
 
-use super::cursor::{Cursor, fingerprint};
+use super::format::{Cursor, fingerprint};
 use super::option_names::{Spelling, with_names_replaced};
-use super::schema_changes::name_was_reused;
-use crate::model::{ChangesOptions, Error, Remedy, Result};
+use crate::model::{ChangesOptions, Error, Result};
 use crate::table::LoadedTable;
 
-pub(super) fn check_version(cursor: &Cursor) -> Result<()> {
+pub(in crate::feed) fn check_version(cursor: &Cursor) -> Result<()> {
     if cursor.version != Cursor::VERSION {
         let version = cursor.version;
         return Err(Error::invalid(format!("a cursor of version {version} needs a newer release")));
@@ -26,7 +25,7 @@ pub(crate) fn is_of_table(cursor: &Cursor, table: &LoadedTable) -> bool {
     expected.is_none_or(|expected| table.uuid().is_some_and(|id| id.eq_ignore_ascii_case(expected)))
 }
 
-pub(super) fn another_table(cursor: &Cursor, table: &LoadedTable) -> Error {
+pub(in crate::feed) fn another_table(cursor: &Cursor, table: &LoadedTable) -> Error {
     Error::invalid(format!(
         "the cursor belongs to another table (UUID {}, not {}); if this one was dropped and \
          created again, empty the replica and start without the cursor",
@@ -36,11 +35,15 @@ pub(super) fn another_table(cursor: &Cursor, table: &LoadedTable) -> Error {
 }
 
 /// Checks that `table` is at least as new as the metadata that `cursor` came from.
-pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()> {
-    let unknown_snapshot = cursor.snapshot_id.is_some_and(|id| table.snapshot(id).is_none());
+pub(in crate::feed) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()> {
+    let unknown_snapshot =
+        cursor.snapshot_id.is_some_and(|id| table.snapshot(id).is_none() || table.is_recalled(id));
     let later_snapshot = match cursor.sequence_number {
-        // Format v1 has no sequence numbers.
-        0 => cursor.timestamp_ms > table.last_updated_ms(),
+        // Format v1 has no sequence numbers. A catalog's clock may be behind the writers'.
+        0 => {
+            let commits = table.snapshots().iter().map(|snapshot| snapshot.timestamp_ms);
+            commits.chain([table.last_updated_ms()]).all(|time| cursor.timestamp_ms > time)
+        }
         number => number > table.last_sequence_number(),
     };
     let later_schema =
@@ -58,22 +61,14 @@ pub(super) fn check_not_ahead(cursor: &Cursor, table: &LoadedTable) -> Result<()
     Ok(())
 }
 
-pub(super) fn other_options(is_for_replica: bool) -> Error {
-    if is_for_replica {
-        return Error::invalid(
-            "the replica was synced with another key, columns or filter; \
-             repeat those, or reload it to change them",
-        )
-        .with_remedy(Remedy::Reload);
-    }
-    Error::invalid(
-        "the cursor was written with other options (key, updates, columns, filter, deletes, \
-         dialect or events); repeat those, or start a new replica with a new cursor",
-    )
+pub(in crate::feed) fn name_was_reused(name: &str) -> Error {
+    Error::needs_full_reload(format!(
+        "column `{name}` was dropped or renamed, and added again, since the cursor"
+    ))
 }
 
 /// `options` in the names of `schema`; `None` if `cursor` was written with other ones.
-pub(super) fn options_in_schema(
+pub(in crate::feed) fn options_in_schema(
     options: &ChangesOptions,
     cursor: &Cursor,
     table: &LoadedTable,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::cursor::Cursor;
+use super::format::Cursor;
 use crate::catalog::TableSource;
 use crate::model::{Bound, Error, Result};
 

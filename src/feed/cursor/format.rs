@@ -1,8 +1,10 @@
 //! A reader's place in a table's history. It is stored data: fields are only ever added.
 
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use crate::model::{ChangesOptions, Deletes, Dialect, Shape};
+use crate::table::{LoadedTable, Snapshot};
 
 /// Where a reader is: a replica that has applied every step so far equals the table at
 /// [`snapshot_id`](Self::snapshot_id).
@@ -27,10 +29,55 @@ pub struct Cursor {
     pub options_fingerprint: String,
     /// The reason for each fallback of the last step.
     pub fell_back: Vec<String>,
+    /// That snapshot's manifest list, from which a reader goes on once the table no longer shows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manifest_list: Option<String>,
+    /// How many data and delete files that list should have, by the snapshot's summary.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_files: Option<u64>,
 }
 
 impl Cursor {
     pub(super) const VERSION: u32 = 1;
+
+    pub(in crate::feed) fn at(
+        table: &LoadedTable,
+        snapshot_id: Option<i64>,
+        schema_id: i32,
+        options: &ChangesOptions,
+    ) -> Self {
+        let snapshot = snapshot_id.and_then(|id| table.snapshot(id));
+        let manifest_list = snapshot.and_then(|snapshot| snapshot.manifest_list.clone());
+        Cursor {
+            version: Self::VERSION,
+            table_uuid: table.uuid().map(str::to_owned),
+            snapshot_id,
+            sequence_number: snapshot.map_or(0, |snapshot| snapshot.sequence_number),
+            timestamp_ms: snapshot.map_or(0, |snapshot| snapshot.timestamp_ms),
+            schema_id,
+            options_fingerprint: fingerprint(options),
+            fell_back: Vec::new(),
+            manifest_list: manifest_list.filter(|location| !may_hold_a_secret(location)),
+            total_files: snapshot.and_then(Snapshot::total_files),
+        }
+    }
+
+    /// What it remembers of its snapshot, if that is sure to be one of `table`.
+    pub(in crate::feed) fn snapshot_in(&self, table: &LoadedTable) -> Option<Snapshot> {
+        self.table_uuid
+            .as_ref()
+            .filter(|ours| table.uuid().is_some_and(|theirs| theirs.eq_ignore_ascii_case(ours)))?;
+        let mut snapshot =
+            Snapshot::of_list(self.snapshot_id?, self.manifest_list.clone()?, self.total_files);
+        snapshot.sequence_number = self.sequence_number;
+        snapshot.timestamp_ms = self.timestamp_ms;
+        snapshot.schema_id = Some(self.schema_id);
+        Some(snapshot)
+    }
+}
+
+fn may_hold_a_secret(location: &str) -> bool {
+    Url::parse(location).is_ok_and(|url| url.password().is_some() || url.query().is_some())
 }
 
 /// Leaves out options at their default, so that adding an option changes no fingerprint, and

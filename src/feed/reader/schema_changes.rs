@@ -1,45 +1,17 @@
 //! What changed between two schemas, by field id, and whether a reader may go on.
 
 use std::collections::HashMap;
-use std::str::FromStr;
 
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use super::cursor::Cursor;
+use crate::feed::accept_schema::AcceptSchema;
+use crate::feed::cursor::{Cursor, name_was_reused};
 use crate::model::{
     ChangesOptions, Error, Result, SchemaChange, SchemaChangeKind, child_fields, promotes,
 };
 use crate::request::BoundFeed;
 use crate::table::LoadedTable;
-
-/// The schema changes that a reader's replica is ready for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AcceptSchema {
-    /// Drops, widenings and new columns without a default, which leave delivered values right.
-    #[default]
-    Compatible,
-    /// Also the renames and defaults that lead to the schema with this id.
-    Id(i32),
-    /// Also all renames and defaults.
-    Any,
-    /// Also a name that passes to another column, since the replica goes by field id.
-    ByFieldId,
-}
-
-impl FromStr for AcceptSchema {
-    type Err = Error;
-
-    /// Reads a schema's id, or `any`.
-    fn from_str(text: &str) -> Result<Self> {
-        if text.trim().eq_ignore_ascii_case("any") {
-            return Ok(AcceptSchema::Any);
-        }
-        let wrong = |_| Error::invalid(format!("`{text}` is neither a schema's id nor `any`"));
-        text.trim().parse().map(AcceptSchema::Id).map_err(wrong)
-    }
-}
 
 /// How the output of `feed` differs from that which ended at `cursor`, if a replica can follow.
 pub(super) fn changes_since(
@@ -77,12 +49,6 @@ pub(super) fn changes_since(
     Ok(changes)
 }
 
-pub(super) fn name_was_reused(name: &str) -> Error {
-    Error::needs_full_reload(format!(
-        "column `{name}` was dropped or renamed, and added again, since the cursor"
-    ))
-}
-
 /// A table can return to an older schema, and the replica has lost that schema's values.
 fn check_none_came_back(
     changes: &[SchemaChange],
@@ -90,7 +56,11 @@ fn check_none_came_back(
     table: &LoadedTable,
 ) -> Result<()> {
     let written = table.lineage(cursor.snapshot_id).filter_map(|snapshot| snapshot.schema_id);
-    for schema in written.unique().filter_map(|id| table.schema(id).ok()) {
+    // Behind a recalled snapshot, rows may have been written in any earlier schema.
+    let is_recalled = cursor.snapshot_id.is_some_and(|id| table.is_recalled(id));
+    let earlier = table.metadata.schemas.iter().map(|(id, _)| *id);
+    let earlier = earlier.filter(|id| is_recalled && *id < cursor.schema_id);
+    for schema in written.chain(earlier).unique().filter_map(|id| table.schema(id).ok()) {
         let came_back = |change: &&SchemaChange| {
             change.kind == SchemaChangeKind::Added
                 && schema.field_by_id(change.field_id()).is_some()
