@@ -40,6 +40,20 @@ impl Entry {
     }
 }
 
+/// The property by which a REST catalog says who finds a table's files.
+pub(super) const PLANNING_MODE: &str = "scan-planning-mode";
+
+/// A catalog may enforce row filters by planning each scan itself, and the protocol binds us to it.
+pub(super) fn check_client_may_plan(mode: Option<&str>) -> Result<()> {
+    match mode {
+        Some(mode) if !mode.eq_ignore_ascii_case("client") => Err(Error::unsupported(format!(
+            "only the catalog may plan its scans (`{PLANNING_MODE}` is {mode}), and a feed must \
+             read the manifests itself; use a login that may read the whole table"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// The stores of a catalog that vends no credentials.
 pub(super) fn catalog_backend(properties: &Properties) -> Backend {
     Backend::Scoped(Arc::new(ScopedStores::fixed(Scopes::new(properties, &[], None))))

@@ -248,6 +248,12 @@ impl From<ArrowError> for Error {
     }
 }
 
+impl From<Error> for object_store::Error {
+    fn from(error: Error) -> Self {
+        object_store::Error::Generic { store: "lake", source: Box::new(error) }
+    }
+}
+
 impl From<Error> for DataFusionError {
     fn from(error: Error) -> Self {
         match error {

@@ -29,7 +29,9 @@ pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
 pub(crate) use output::{Label, Output, Pairing};
 pub(crate) use pruning::{ColumnBounds, Comparison, Evidence, Keep, Orderings, PruningPredicate};
 pub use retry::{FIRST_RETRY_DELAY, default_retries};
-pub(crate) use retry::{REQUEST_PATIENCE, REQUEST_RETRIES, retry_delays, retrying};
+#[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
+pub(crate) use retry::{REQUEST_PATIENCE, REQUEST_RETRIES};
+pub(crate) use retry::{retry_delays, retrying};
 pub use schema_change::{SchemaChange, SchemaChangeKind};
 pub(crate) use side::{Side, Sides};
 pub(crate) use stand_ins::{Spatial, SpatialNotes, UNKNOWN_STAND_IN, is_unknown, ordered_type};

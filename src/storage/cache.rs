@@ -12,7 +12,8 @@ use tokio::sync::Semaphore;
 
 use crate::model::{Error, Result};
 
-/// How many requests to remote stores a session has in flight at most.
+/// How many requests to remote stores a session has in flight at most, for tables' files and
+/// again for finding their metadata.
 const REMOTE_REQUESTS: usize = 256;
 
 /// How many bytes of decoded data each cache may hold. 0 turns one off.
@@ -57,6 +58,8 @@ pub struct Caches {
     pub(crate) manifests: Cache,
     pub(crate) footers: Cache,
     pub(super) remote_requests: Arc<Semaphore>,
+    /// Turns of their own, since a look-up keeps its turn while its caller is not polled.
+    pub(super) remote_look_ups: Semaphore,
 }
 
 impl Caches {
@@ -68,6 +71,7 @@ impl Caches {
             manifests: Cache::new(budgets.manifests),
             footers: Cache::new(budgets.footers),
             remote_requests: Arc::new(Semaphore::new(REMOTE_REQUESTS)),
+            remote_look_ups: Semaphore::new(REMOTE_REQUESTS),
         }
     }
 

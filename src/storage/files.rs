@@ -35,6 +35,8 @@ pub(crate) struct Files {
     pub cache_scope: String,
     pub caches: Arc<Caches>,
     pub metrics: Metrics,
+    /// Whether requests stay in the caller's task, where an engine's stores see its task-locals.
+    pub is_look_up: bool,
 }
 
 /// A backend's own `Debug` may hold credentials.
@@ -52,7 +54,13 @@ impl Files {
             cache_scope: String::new(),
             caches,
             metrics: Metrics::default(),
+            is_look_up: false,
         }
+    }
+
+    /// For finding and reading a table's metadata file.
+    pub fn for_look_up(backend: Backend, caches: Arc<Caches>) -> Self {
+        Self { is_look_up: true, ..Self::new(backend, caches) }
     }
 
     /// Where the file recorded at `location` is read from.
@@ -167,7 +175,7 @@ impl Files {
                 "the store cut a read of {} short; retry",
                 self.resolve(location)
             )),
-            Err(error) if error.is_retryable() => error,
+            Err(error) if error.is_retryable() && error.retry_after().is_none() => error,
             Err(error) => return Err(error),
         };
         // Stores report a range past the end in many ways; the size tells it from a fault.
@@ -194,6 +202,10 @@ impl Files {
         self.metrics.requests.add(1);
         let location = self.resolve(location);
         if Location::parse(&location).is_local() {
+            return self.backend.request(&location, request).await;
+        }
+        if self.is_look_up {
+            let _turn = self.caches.remote_look_ups.acquire().await;
             return self.backend.request(&location, request).await;
         }
         // In a task of its own, a request ends and frees its turn even if its caller is not polled.

@@ -1,9 +1,6 @@
-//! Requests for one file or folder, with each failure sorted by what the caller can do about it.
-//!
-//! A missing file is [`Error::Damaged`], and a forbidden one [`Error::InvalidRequest`].
+//! Requests for one file or folder.
 
 use std::error::Error as StdError;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +14,8 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use url::Url;
 
+use super::answer::StoreAnswer;
+use super::failure::{failed, kind_of, missing};
 use super::location::Location;
 use crate::model::{Error, Result};
 
@@ -108,9 +107,9 @@ impl Object {
 
     pub async fn stamp(&self) -> Result<Stamp> {
         match &self.access {
-            Access::Store { store, key, .. } => {
-                Ok(Stamp::from(&store.head(key).await.map_err(|error| self.failed(error))?))
-            }
+            Access::Store { store, key, .. } => Ok(Stamp::from(
+                &head(store.as_ref(), key).await.map_err(|error| self.failed(error))?,
+            )),
             Access::FileIo(io) => {
                 let metadata = async { io.new_input(&self.location)?.metadata().await };
                 Ok(Stamp::of_size(self.through_file_io(io, metadata).await?.size))
@@ -181,44 +180,25 @@ impl Object {
             Err(error) => error,
         };
         if kind_of(&error).is_none() && matches!(io.exists(&self.location).await, Ok(false)) {
-            return Err(self.missing().caused_by(error));
+            return Err(missing(&self.location).caused_by(error));
         }
         Err(self.failed(error))
     }
 
     fn failed(&self, error: impl StdError + Send + Sync + 'static) -> Error {
-        use io::ErrorKind::{
-            InvalidFilename, IsADirectory, NotADirectory, NotFound, PermissionDenied,
-        };
-        // It could not be built, or got no credentials or signature.
-        if let Some(ours) = causes(&error).find_map(|cause| cause.downcast_ref::<Error>()) {
-            return ours.clone();
-        }
-        let location = &self.location;
         let has_expired = matches!(self.access, Access::Store { expiry: Some(expiry), .. } if expiry <= Utc::now());
-        let failure = match kind_of(&error) {
-            Some(NotFound | NotADirectory | IsADirectory) => self.missing(),
-            Some(PermissionDenied) if has_expired => {
-                Error::unavailable("the credentials that the catalog vended have expired")
-            }
-            Some(PermissionDenied) => Error::invalid(format!(
-                "access to {location} was denied; check the credentials and permissions"
-            )),
-            Some(InvalidFilename) => {
-                Error::invalid(format!("{location} is not a usable location: {error}"))
-            }
-            _ => Error::unavailable(format!("cannot read {location}: {error}; retry")),
-        };
-        failure.caused_by(error)
+        failed(&self.location, has_expired, error)
     }
+}
 
-    fn missing(&self) -> Error {
-        let message = format!(
-            "{} is missing; if its snapshot has just expired, run the query again, \
-             else restore the file",
-            self.location
-        );
-        Error::Damaged(message.into())
+/// A refused HEAD has no body, so a GET then fetches the reason.
+async fn head(store: &dyn ObjectStore, key: &Path) -> object_store::Result<ObjectMeta> {
+    let is_bare = |answer: StoreAnswer| answer.may_refuse_credentials() && answer.reason.is_empty();
+    match store.head(key).await {
+        Err(error) if StoreAnswer::of(&error).is_some_and(is_bare) => {
+            Err(store.get_range(key, 0..1).await.err().unwrap_or(error))
+        }
+        outcome => outcome,
     }
 }
 
@@ -238,47 +218,5 @@ fn store_at(
              register one with `register_object_store`"
         ))
         .caused_by(error),
-    })
-}
-
-/// What the types in `error` say. Its text may hold a path, and so any word.
-fn kind_of(error: &(dyn StdError + 'static)) -> Option<io::ErrorKind> {
-    use object_store::Error as Store;
-    #[cfg(feature = "hdfs")]
-    if let Some(kind) = causes(error).find_map(|cause| hdfs_kind_of(cause.downcast_ref()?)) {
-        return Some(kind);
-    }
-    causes(error).find_map(|cause| match cause.downcast_ref() {
-        Some(Store::NotFound { .. }) => Some(io::ErrorKind::NotFound),
-        Some(Store::PermissionDenied { .. } | Store::Unauthenticated { .. }) => {
-            Some(io::ErrorKind::PermissionDenied)
-        }
-        Some(Store::InvalidPath { .. }) => Some(io::ErrorKind::InvalidFilename),
-        _ => cause.downcast_ref().map(io::Error::kind),
-    })
-}
-
-/// A name node's error is the name of a Java class.
-#[cfg(feature = "hdfs")]
-fn hdfs_kind_of(error: &hdfs_native::HdfsError) -> Option<io::ErrorKind> {
-    use hdfs_native::HdfsError::{FatalRPCError, GSSAPIError, NoSASLMechanism, RPCError};
-    match error {
-        RPCError(class, _) | FatalRPCError(class, _) => match class.rsplit('.').next()? {
-            "AccessControlException" => Some(io::ErrorKind::PermissionDenied),
-            "FileNotFoundException" => Some(io::ErrorKind::NotFound),
-            _ => None,
-        },
-        GSSAPIError(..) | NoSASLMechanism => Some(io::ErrorKind::PermissionDenied),
-        _ => None,
-    }
-}
-
-/// `error` and its causes, with those that an [`io::Error`] wraps and its `source` skips.
-pub(crate) fn causes<'a>(
-    error: &'a (dyn StdError + 'static),
-) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    std::iter::successors(Some(error), |error| match error.downcast_ref::<io::Error>() {
-        Some(error) => error.get_ref().map(|inner| inner as _),
-        None => (*error).source(),
     })
 }

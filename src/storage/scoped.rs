@@ -12,7 +12,7 @@ use super::cloud::signer::RemoteSigner;
 use super::cloud::{LakeStores, Properties};
 use super::object::Object;
 use super::renewing::{Expiring, Renewing};
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, retrying};
 
 /// Asks a catalog for a table's credentials again.
 #[async_trait]
@@ -48,13 +48,14 @@ impl ScopedStores {
             Source::Fixed(scopes) => return request(scopes.open(location)?).await,
             Source::Vended { scopes, vendor } => (scopes, vendor),
         };
-        let used = scopes.current(vendor.vend()).await?;
+        let used = scopes.current(retrying(|| vendor.vend())).await?;
         match request(used.open(location)?).await {
+            Err(error) if error.retry_after().is_some() => return Err(error),
             // S3 answers an expired token with status 400, and no reason if the request is a HEAD.
             Err(Error::InvalidRequest(_) | Error::Unavailable(_)) => {}
             outcome => return outcome,
         }
-        let renewed = scopes.replace(&used, vendor.vend()).await?;
+        let renewed = scopes.replace(&used, retrying(|| vendor.vend())).await?;
         request(renewed.open(location)?).await
     }
 }

@@ -223,7 +223,7 @@ fn an_executor_uses_its_own_credentials_and_says_when_they_fail() {
 
     let done = cluster.submit(&query, &flags.concat()).wait();
     done.fails(1, "an executor failed: s3://bucket/");
-    done.fails(1, ".parquet was denied; check the credentials");
+    done.fails(1, ".parquet was denied");
     assert!(closed.requests().iter().all(|asked| !format!("{asked:?}").contains("client-only")));
 }
 

@@ -13,6 +13,7 @@ from gateway import TABLE, WAREHOUSE, Gateway, serving
 from harness import TOOLS, Home, free_port, server, write_orders
 from pyiceberg.catalog import load_catalog
 from pyiceberg.table import Table
+from tls import behind_tls
 
 REGION = "eu-north-1"
 ORDERS = "lake.shop.orders"
@@ -121,6 +122,19 @@ def test_a_profile_gives_keys_region_and_endpoint(home: Home, aws: Aws, profile:
     del home.variables["AWS_PROFILE"]
     home.variables.update(AWS_ACCESS_KEY_ID="outranked", AWS_SECRET_ACCESS_KEY="outranked")
     home.reads_orders(ORDERS, f"--property=client.profile-name={profile}")
+
+
+def test_a_ca_bundle_is_trusted_for_glue_sts_and_s3(home: Home, aws: Aws) -> None:
+    with behind_tls(int(aws.endpoint.rpartition(":")[2]), home.folder) as endpoint:
+        home.variables["AWS_ENDPOINT_URL_STS"] = endpoint
+        home.configure({**glue(endpoint), **keys("client", aws.guest), "s3.role-arn": aws.role})
+        home.fails("UnknownIssuer", "log", ORDERS)
+        home.fails("UnknownIssuer", "log", aws.table.metadata_location, "--catalog=lake")
+        home.write(".aws/config", "[default]\nca_bundle = ca.pem\n")
+        home.reads_orders(ORDERS)
+        home.write(".aws/config", "")
+        home.variables["AWS_CA_BUNDLE"] = "ca.pem"
+        home.reads_orders(ORDERS)
 
 
 def gateway(aws: Aws, service: str | None, **more: Any) -> Gateway:

@@ -20,6 +20,10 @@ def uri(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
             other = client.get_table("shop", "orders")
             other.tableName, other.parameters = "csv", {"EXTERNAL": "TRUE"}
             client.create_table(other)
+            other.tableName, other.tableType = "clicks", "MANAGED_TABLE"
+            other.parameters = {"transactional": "true", "transactional_properties": "insert_only"}
+            other.sd.location += "-clicks"
+            client.create_table(other)
         yield uri
 
 
@@ -39,4 +43,5 @@ def test_a_wrong_name_gets_the_iceberg_tables_or_the_namespaces(home: Home, uri:
     assert "csv" not in home.fails("valid: orders", "log", "lake.shop.nothing")
     home.fails("did you mean `shop`", "log", "lake.shops.orders")
     home.fails("is not an Iceberg table", "log", "lake.shop.csv")
+    home.fails("is not an Iceberg table", "log", "lake.shop.clicks")
     home.fails("Kerberos is not supported", "log", ORDERS, "--property=hive.kerberos-authentication=true")

@@ -115,7 +115,8 @@ def test_any_pyiceberg_catalog_can_be_followed(tmp_path: Path) -> None:
 def test_a_failing_catalog_is_retried(
     orders: Table, catalog: Catalog, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
 ) -> None:
-    failures = [ConnectionError("token=hush")] * 2
+    # Each load makes six tries before it fails.
+    failures = [ConnectionError("token=hush")] * 12
 
     def load_table(_: object) -> Table:
         if failures:

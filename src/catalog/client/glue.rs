@@ -2,17 +2,18 @@
 
 use async_trait::async_trait;
 use iceberg::{NamespaceIdent, TableIdent};
+use reqwest::Certificate;
 use reqwest::header::CONTENT_TYPE;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::http::{Answer, Http};
+use super::http::{Answer, Http, PageTokens};
 use super::metastore::{Parameters, is_iceberg, metadata_location};
 use super::settings::Settings;
 use super::sigv4::Sigv4;
 use crate::catalog::locator::{Entry, Locator, catalog_backend};
 use crate::model::Result;
-use crate::storage::{Backend, public_endpoint};
+use crate::storage::{AwsIdentity, Backend, public_endpoint};
 
 pub(super) struct GlueCatalog {
     http: Http,
@@ -45,14 +46,19 @@ struct Named {
 
 impl GlueCatalog {
     pub async fn connect(settings: Settings) -> Result<Self> {
-        let sigv4 = Sigv4::new(&settings, "glue", "glue", "glue.region").await?;
+        let identity = AwsIdentity::new(&settings.properties, "glue");
+        let authorities = identity.authorities(Certificate::from_pem_bundle).await?;
         let endpoint = match settings.properties.get("glue.endpoint") {
             Some(endpoint) => Some(endpoint.to_owned()),
-            None => sigv4.identity.configured_endpoint("Glue").await,
+            None => identity.configured_endpoint("Glue").await,
         };
-        let endpoint = endpoint.map_or_else(|| public_endpoint("glue", &sigv4.region), Ok)?;
+        let sigv4 = Sigv4::new(&settings, identity, "glue").await?;
+        let endpoint = match endpoint {
+            Some(endpoint) => endpoint,
+            None => public_endpoint("glue", &sigv4.region).await?,
+        };
         let backend = catalog_backend(&settings.properties);
-        Ok(GlueCatalog { http: Http::new(settings)?, sigv4, endpoint, backend })
+        Ok(GlueCatalog { http: Http::new(settings, authorities)?, sigv4, endpoint, backend })
     }
 
     /// `None` if what the input names does not exist.
@@ -65,19 +71,17 @@ impl GlueCatalog {
             .header(CONTENT_TYPE, "application/x-amz-json-1.1")
             .header("x-amz-target", format!("AWSGlue.{action}"))
             .body(input.to_string());
-        let mut request = self.http.build(request)?;
-        self.sigv4.sign(settings, &mut request).await?;
-        let answer = self.http.send(request).await?;
+        let answer = self.sigv4.send(&self.http, &self.http.build(request)?).await?;
         let is_missing = answer.aws_error().is_some_and(|code| code == "EntityNotFoundException");
         Ok((!is_missing).then_some(answer))
     }
 
     async fn list(&self, action: &str, mut input: Json) -> Result<Vec<Named>> {
-        let mut items = Vec::new();
+        let (mut items, mut tokens) = (Vec::new(), PageTokens::default());
         while let Some(answer) = self.call(action, input.clone()).await? {
             let page: Page = self.http.parse(&answer, "a list")?;
             items.extend(page.items.into_iter().flatten());
-            let Some(token) = page.next_token.filter(|token| !token.is_empty()) else { break };
+            let Some(token) = tokens.next(&self.http.settings, page.next_token)? else { break };
             input["NextToken"] = token.into();
         }
         Ok(items)

@@ -5,9 +5,9 @@
 // Glue needs only a part.
 #![cfg_attr(not(feature = "rest-catalog"), allow(dead_code))]
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::io;
 use std::time::Duration;
-use std::{fs, io};
 
 use bytes::Bytes;
 use itertools::Itertools;
@@ -19,11 +19,14 @@ use serde_json::Value as Json;
 
 use super::settings::Settings;
 use crate::model::{Error, Result};
-use crate::storage::{Properties, causes};
+use crate::storage::{Properties, causes, read_pem, retry_after};
 
 /// The errors that may pass, of those that AWS's services send with status 400.
-const PASSING_AWS_ERRORS: [&str; 5] = [
+const PASSING_AWS_ERRORS: [&str; 8] = [
     "ThrottlingException",
+    "Throttling",
+    "TooManyRequestsException",
+    "RequestLimitExceeded",
     "OperationTimeoutException",
     "InternalServiceException",
     "ResourceNotReadyException",
@@ -47,6 +50,15 @@ impl Answer {
     /// Whether the server does not accept the login. A new token may do.
     pub fn is_unauthenticated(&self) -> bool {
         matches!(self.status.as_u16(), 401 | 419)
+    }
+
+    /// Whether other AWS keys may do. Glue refuses keys with status 400.
+    #[cfg(feature = "aws")]
+    pub fn refuses_aws_keys(&self) -> bool {
+        let is_about_keys = |code: String| {
+            ["Token", "Signature", "Client", "AccessDenied"].iter().any(|word| code.contains(word))
+        };
+        matches!(self.status.as_u16(), 401 | 403) || self.aws_error().is_some_and(is_about_keys)
     }
 
     /// The code of an AWS service's error, which comes as `namespace#Code:details`, or a part.
@@ -75,17 +87,9 @@ fn follow_on_one_server(attempt: Attempt) -> Action {
     attempt.error(problem)
 }
 
-/// A PEM file, or all those of a folder.
-fn read_pem(path: &str) -> io::Result<Vec<u8>> {
-    if !Path::new(path).is_dir() {
-        return fs::read(path);
-    }
-    let files = fs::read_dir(path)?.map_ok(|entry| entry.path()).filter_ok(|path| path.is_file());
-    Ok(files.map(|file| fs::read(file?)).collect::<io::Result<Vec<_>>>()?.join(&b'\n'))
-}
-
 impl Http {
-    pub fn new(settings: Settings) -> Result<Self> {
+    /// A client that trusts `authorities` beside the system's and those of `ssl.cabundle`.
+    pub fn new(settings: Settings, mut authorities: Vec<Certificate>) -> Result<Self> {
         let read = |key: &str| {
             let file = settings.properties.get(key).map(read_pem).transpose();
             file.map_err(|error| {
@@ -99,9 +103,10 @@ impl Http {
             .connect_timeout(Duration::from_secs(10))
             .read_timeout(Duration::from_secs(60));
         if let Some(bundle) = read("ssl.cabundle")? {
-            for authority in Certificate::from_pem_bundle(&bundle).map_err(unusable)? {
-                builder = builder.add_root_certificate(authority);
-            }
+            authorities.extend(Certificate::from_pem_bundle(&bundle).map_err(unusable)?);
+        }
+        for authority in authorities {
+            builder = builder.add_root_certificate(authority);
         }
         if let Some(certificate) = read("ssl.client.cert")? {
             let pem = [certificate, read("ssl.client.key")?.unwrap_or_default()].join(&b'\n');
@@ -193,11 +198,30 @@ impl Http {
                 self.settings.message(problem, "check its `token` or `credential`"),
             );
         }
-        let may_pass = aws_error.is_some_and(|code| PASSING_AWS_ERRORS.contains(&code.as_str()));
-        match answer.status.as_u16() {
-            400 if may_pass => self.settings.transient(problem),
-            408 | 429 | 500.. => self.settings.transient(problem),
-            _ => self.settings.refused(problem),
+        let code = aws_error.as_deref().unwrap_or_default();
+        // Whatever rotates the keys may be a moment late.
+        if code.starts_with("ExpiredToken") {
+            return Error::unavailable(self.settings.message(problem, "renew the AWS credentials"));
         }
+        if matches!(answer.status.as_u16(), 408 | 429 | 500..) || PASSING_AWS_ERRORS.contains(&code)
+        {
+            return self.settings.transient(problem).with_retry_after(retry_after(&answer.headers));
+        }
+        self.settings.refused(problem)
+    }
+}
+
+/// The tokens of a list's pages, so that a server which goes round in a circle is an error.
+#[derive(Default)]
+pub(super) struct PageTokens(HashSet<String>);
+
+impl PageTokens {
+    /// The token to ask with next. `None` after the last page.
+    pub fn next(&mut self, settings: &Settings, sent: Option<String>) -> Result<Option<String>> {
+        let token = sent.filter(|token| !token.is_empty());
+        if token.as_ref().is_some_and(|token| !self.0.insert(token.clone())) {
+            return Err(settings.refused("it gives the same page of a list again and again"));
+        }
+        Ok(token)
     }
 }

@@ -12,7 +12,8 @@ use super::settings::Settings;
 use crate::catalog::locator::{CatalogRef, Entry, Locator};
 use crate::model::{Result, one_of};
 
-/// The longest that one call may take, with connecting.
+/// The longest that one call to a SQL catalog may take, with connecting. The other kinds notice a
+/// stall themselves, so a slow answer of theirs may take longer.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A REST, SQL, Glue or Hive catalog for reading, whose tables are read through
@@ -50,19 +51,26 @@ impl LakeCatalog {
     }
 
     async fn in_time<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        if !matches!(kind_of(&self.settings).as_str(), "sql" | "jdbc") {
+            return call.await;
+        }
         tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| {
             Err(self.settings.transient(format!("no answer in {} s", CALL_TIMEOUT.as_secs())))
         })
     }
 }
 
-async fn connect(settings: Settings) -> Result<Box<dyn Locator>> {
-    let kind = match (settings.properties.get("type"), settings.properties.get("uri")) {
+fn kind_of(settings: &Settings) -> String {
+    match (settings.properties.get("type"), settings.properties.get("uri")) {
         (Some(kind), _) => kind.to_lowercase(),
         (None, Some(uri)) if uri.starts_with("thrift") => "hive".to_owned(),
         (None, Some(uri)) if !uri.starts_with("http") => "sql".to_owned(),
         (None, _) => "rest".to_owned(),
-    };
+    }
+}
+
+async fn connect(settings: Settings) -> Result<Box<dyn Locator>> {
+    let kind = kind_of(&settings);
     match kind.as_str() {
         #[cfg(feature = "rest-catalog")]
         "rest" => Ok(Box::new(super::rest::RestCatalog::connect(settings).await?)),

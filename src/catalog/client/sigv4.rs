@@ -5,38 +5,41 @@ use object_store::client::HttpRequest;
 use reqwest::Request;
 use reqwest::header::{AUTHORIZATION, HOST};
 
+use super::http::{Answer, Http};
 use super::settings::Settings;
-use crate::model::Result;
-use crate::storage::{AwsIdentity, check_aws_name};
+use crate::model::{Error, Result};
+use crate::storage::{AwsIdentity, Login, check_aws_name};
 
 pub(super) struct Sigv4 {
-    pub identity: AwsIdentity,
+    login: Login<AwsIdentity>,
     pub region: String,
     service: String,
 }
 
 impl Sigv4 {
-    /// `region_key` is the property that outranks every other source of the region.
-    pub async fn new(
-        settings: &Settings,
-        family: &'static str,
-        service: &str,
-        region_key: &str,
-    ) -> Result<Self> {
-        let identity = AwsIdentity::new(&settings.properties, family);
-        let region = match settings.properties.get(region_key) {
-            Some(region) => Some(region.to_owned()),
-            None => identity.region().await,
-        };
-        let region = region.ok_or_else(|| {
-            settings.refused(format!("it has no AWS region, in `{region_key}` or AWS_REGION"))
+    pub async fn new(settings: &Settings, identity: AwsIdentity, service: &str) -> Result<Self> {
+        let region = identity.region().await.ok_or_else(|| {
+            let key = identity.region_key();
+            settings.refused(format!("it has no AWS region, in `{key}` or AWS_REGION"))
         })?;
         check_aws_name(&region).and(check_aws_name(service))?;
-        Ok(Sigv4 { identity, region, service: service.to_owned() })
+        Ok(Sigv4 { login: Login::new(identity), region, service: service.to_owned() })
     }
 
-    pub async fn sign(&self, settings: &Settings, request: &mut Request) -> Result<()> {
-        let credential = self.identity.credential().await?;
+    /// Sends `request` signed, and once more if it is refused and the keys have been rotated.
+    pub async fn send(&self, http: &Http, request: &Request) -> Result<Answer> {
+        let send = || async {
+            let mut request =
+                request.try_clone().ok_or_else(|| Error::bug("a request's body is a stream"))?;
+            self.sign(&http.settings, &mut request).await?;
+            http.send(request).await
+        };
+        let is_refused = |sent: &Result<Answer>| sent.as_ref().is_ok_and(Answer::refuses_aws_keys);
+        self.login.request(send, is_refused).await?
+    }
+
+    async fn sign(&self, settings: &Settings, request: &mut Request) -> Result<()> {
+        let credential = self.login.credential().await?;
         // Services disagree on whether a `+` is a space.
         let query = request.url().query().map(|query| query.replace('+', "%20"));
         request.url_mut().set_query(query.as_deref());

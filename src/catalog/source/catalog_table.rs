@@ -75,7 +75,7 @@ impl Version {
     pub async fn read(entry: Entry, last: Option<&Version>, caches: Arc<Caches>) -> Result<Self> {
         let (metadata, file) = match (&entry.metadata, last) {
             (Metadata::File(location), _) => {
-                let files = Files::new(entry.backend.clone(), caches);
+                let files = Files::for_look_up(entry.backend.clone(), caches);
                 let last = last.and_then(|last| last.file.as_ref());
                 let file = metadata_file::read(&files, location, last).await?.whole()?;
                 (file.metadata.clone(), Some(file))

@@ -7,7 +7,9 @@ use iceberg::{NamespaceIdent, TableIdent};
 use parking_lot::Mutex;
 
 use super::table_source::TableSource;
-use crate::catalog::locator::{CatalogRef, Entry, Locator, catalog_backend};
+use crate::catalog::locator::{
+    CatalogRef, Entry, Locator, PLANNING_MODE, catalog_backend, check_client_may_plan,
+};
 use crate::model::Result;
 use crate::storage::{Backend, Properties};
 
@@ -95,6 +97,7 @@ impl OneTable {
 impl Locator for OneTable {
     async fn locate(&self, table: &TableIdent, _: Option<&Entry>) -> Result<Option<Entry>> {
         let TableLocation { metadata_file, access } = self.table.locate().await?;
+        check_client_may_plan(access.properties.get(PLANNING_MODE))?;
         let mut last = self.last.lock();
         last.take_if(|(known, _)| *known != access);
         let (_, backend) = last.get_or_insert_with(|| {

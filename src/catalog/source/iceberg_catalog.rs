@@ -7,7 +7,9 @@ use iceberg::spec::FormatVersion;
 use iceberg::table::Table;
 use iceberg::{Catalog, ErrorKind, NamespaceIdent, TableIdent};
 
-use crate::catalog::locator::{CatalogRef, Entry, Locator, Metadata};
+use crate::catalog::locator::{
+    CatalogRef, Entry, Locator, Metadata, PLANNING_MODE, check_client_may_plan,
+};
 use crate::model::{Error, Result};
 use crate::storage::{Backend, causes};
 
@@ -44,6 +46,7 @@ impl<C: Catalog + ?Sized> Locator for IcebergCatalog<C> {
 }
 
 pub(super) fn entry_of(table: &Table) -> Result<Entry> {
+    check_client_may_plan(table.file_io().config().get(PLANNING_MODE).map(String::as_str))?;
     let location = table.metadata_location().map(str::to_owned);
     let metadata = match location {
         // `iceberg` drops the branches and tags of a v1 table.

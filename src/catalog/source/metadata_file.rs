@@ -87,7 +87,11 @@ pub(super) fn loaded(
 ) -> LoadedTable {
     LoadedTable {
         name: name.to_owned(),
-        files: Files { cache_scope: metadata.uuid.clone().unwrap_or_default(), ..files },
+        files: Files {
+            cache_scope: metadata.uuid.clone().unwrap_or_default(),
+            is_look_up: false,
+            ..files
+        },
         metadata,
         location: location.map(str::to_owned),
         guessed_file: None,

@@ -72,7 +72,7 @@ impl PathTable {
         may_guess: bool,
     ) -> Result<LoadedTable> {
         let location = absolute_location(&self.typed)?;
-        let mut files = Files::new(Backend::Stores(stores.clone()), caches);
+        let mut files = Files::for_look_up(Backend::Stores(stores.clone()), caches);
         let last = self.last.lock().clone().filter(|last| {
             Arc::ptr_eq(&last.stores, &stores)
                 && last.location == location

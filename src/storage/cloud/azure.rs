@@ -3,7 +3,7 @@
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzure, MicrosoftAzureBuilder};
 use url::Url;
 
-use super::http::{Redacting, is_plain_http, retries};
+use super::http::{StoreConnector, is_plain_http, retries};
 use super::properties::{BuildError, Properties};
 
 /// `url` is `abfss://container@account.dfs.core.windows.net` or `abfss://container`.
@@ -68,5 +68,5 @@ pub(super) fn build(url: &Url, properties: &Properties) -> Result<MicrosoftAzure
         builder = builder.with_allow_http(is_plain_http(&endpoint)).with_endpoint(endpoint);
     }
     let builder = builder.with_container_name(container).with_retry(retries());
-    Ok(builder.with_http_connector(Redacting(properties.clone())).build()?)
+    Ok(builder.with_http_connector(StoreConnector::new(properties)).build()?)
 }

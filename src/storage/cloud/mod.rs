@@ -12,11 +12,14 @@ mod gcs;
 mod hdfs;
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 mod http;
-#[cfg(feature = "s3")]
-mod lazy;
+#[cfg(any(feature = "aws", feature = "gcs"))]
+#[cfg_attr(not(feature = "lakes"), allow(dead_code))]
+pub(super) mod login;
 mod properties;
 #[cfg(feature = "s3")]
 mod s3;
+#[cfg(any(feature = "s3", feature = "gcs"))]
+mod signed_store;
 pub(super) mod signer;
 mod stores;
 

@@ -63,8 +63,7 @@ impl Properties {
     }
 
     pub fn flag(&self, key: &str) -> Option<bool> {
-        let truths = ["true", "t", "yes", "y", "on", "1"];
-        self.get(key).map(|value| truths.iter().any(|truth| truth.eq_ignore_ascii_case(value)))
+        self.get(key).map(is_true)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -116,13 +115,22 @@ impl Properties {
     }
 }
 
+pub(super) fn is_true(value: &str) -> bool {
+    ["true", "t", "yes", "y", "on", "1"].iter().any(|truth| truth.eq_ignore_ascii_case(value))
+}
+
 /// The secret parts of one property.
 fn secrets(key: &str, value: &str) -> Vec<String> {
     const MARKS: [&str; 8] =
         ["token", "secret", "password", "credential", "key", "connection", "authoriz", "cookie"];
     let key = key.to_lowercase();
     let is_marked = !key.ends_with("url") && MARKS.iter().any(|mark| key.contains(mark));
-    if is_marked || key == "sig" || key.ends_with("signature") || key.starts_with("header.") {
+    if is_marked
+        || key == "sig"
+        || key.ends_with("assertion")
+        || key.ends_with("signature")
+        || key.starts_with("header.")
+    {
         // A server may echo just the secret of `id:secret` or `Bearer secret`, or its form encoding.
         let last_part = value.rsplit([':', ' ']).next();
         let after_id = value.split_once(':').map(|(_, secret)| secret);

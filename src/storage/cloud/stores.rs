@@ -82,7 +82,7 @@ impl LakeStores {
                 Err("a key that begins with a slash can be read only from S3".into())
             }
             #[cfg(feature = "gcs")]
-            "gs" | "gcs" => Ok(Arc::new(super::gcs::build(url, &self.properties)?)),
+            "gs" | "gcs" => super::gcs::build(url, &self.properties),
             #[cfg(feature = "azure")]
             "abfs" | "abfss" | "wasb" | "wasbs" | "az" => {
                 Ok(Arc::new(super::azure::build(url, &self.properties)?))

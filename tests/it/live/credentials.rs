@@ -12,7 +12,7 @@ use super::mock::{Fault, Request, Response, Server};
 
 const TABLE: &str = "s3://corpus/appends/table";
 
-fn key_id(request: &Request) -> String {
+pub fn key_id(request: &Request) -> String {
     request.header("authorization").split(['=', '/']).nth(1).unwrap_or_default().to_owned()
 }
 
@@ -36,7 +36,7 @@ fn slow_store() -> Server {
 }
 
 /// A home whose S3 is `store`. So is its proxy, so that no request can leave this machine.
-fn aws_home(store: &Server, config: &str) -> Home {
+pub fn aws_home(store: &Server, config: &str) -> Home {
     let home = Home::new()
         .with_variable("AWS_ENDPOINT_URL_S3", &store.url())
         .with_variable("https_proxy", &store.url());

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::command::Home;
 use super::mock::{Response, Server};
 use super::replica::{THREE_COMMITS, changes, three_commits};
+use super::store_answers::without_blocking_threads;
 
 fn catalog(properties: &[(&str, &str)]) -> CatalogRef {
     Arc::new(LakeCatalog::new("lake", properties.iter().copied())).into()
@@ -126,4 +127,34 @@ async fn what_is_not_plain_thrift_is_an_error_that_names_kerberos() {
         assert!(error.to_string().contains("Kerberos"), "{error}");
         assert_eq!(matches!(error, Error::Unavailable(_)), is_hang_up);
     }
+}
+
+#[test]
+fn hive_is_told_of_insert_only_tables_and_needs_no_blocking_thread() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let uri = format!("thrift://{}", listener.local_addr().unwrap());
+    let server = std::thread::spawn(move || {
+        let names = [&[15, 0, 0, 11, 0, 0, 0, 1][..], &text("orders"), &[0]].concat();
+        // The result's field 1 is a list of one table, with its name and one parameter.
+        let tables = [
+            &[12, 0, 0, 15, 0, 1, 12, 0, 0, 0, 1, 11, 0, 1][..],
+            &text("orders"),
+            &[13, 0, 9, 11, 11, 0, 0, 0, 1],
+            &text("table_type"),
+            &text("ICEBERG"),
+            &[0, 0, 0],
+        ];
+        let (mut socket, _) = listener.accept().unwrap();
+        [names, tables.concat()].map(|reply| {
+            let mut call = [0; 4096];
+            let length = socket.read(&mut call).unwrap();
+            socket.write_all(&message(2, &reply)).unwrap();
+            call[..length].to_vec()
+        })
+    });
+    let tables = without_blocking_threads(catalog(&[("uri", &uri)]).tables("shop"));
+    assert_eq!(tables.unwrap(), ["orders"]);
+    // Field 3 of the request is a struct whose field 1 lists the capability 2.
+    let capabilities = [12, 0, 3, 15, 0, 1, 8, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0];
+    assert!(server.join().unwrap()[1].ends_with(&capabilities));
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -52,6 +52,10 @@ pub enum Fault {
     Stall,
     /// Half the response, and then the connection closes.
     CutShort,
+    /// Half the response, and no more until the client hangs up.
+    StallHalfway,
+    /// The whole response, in pieces over three seconds.
+    Trickle,
 }
 
 impl Response {
@@ -227,6 +231,16 @@ fn serve(
     let mut bytes = [head.as_bytes(), &body].concat();
     match fault {
         Some(Fault::Stall) => return io::copy(&mut reader, &mut io::sink()).map(drop),
+        Some(Fault::StallHalfway) => {
+            (&socket).write_all(&bytes[..head.len() + body.len() / 2])?;
+            return io::copy(&mut reader, &mut io::sink()).map(drop);
+        }
+        Some(Fault::Trickle) => {
+            return bytes.chunks(bytes.len().div_ceil(30)).try_for_each(|piece| {
+                thread::sleep(Duration::from_millis(100));
+                (&socket).write_all(piece)
+            });
+        }
         Some(_) if body.is_empty() => bytes.truncate(head.len() / 2),
         Some(_) => bytes.truncate(head.len() + body.len() / 2),
         None => {}

@@ -2,6 +2,7 @@
 
 #![cfg(all(feature = "cli", unix))]
 
+mod catalog_answers;
 mod catalogs;
 pub mod command;
 mod costs;
@@ -19,5 +20,7 @@ mod schema_changes;
 mod secrets;
 mod servers;
 mod shell;
+mod sign_in;
 mod sinks;
+mod store_answers;
 mod stream;

@@ -1,16 +1,13 @@
 //! Looks tables up in a metastore. Methods and field ids are those of `hive_metastore.thrift`.
 
-use std::sync::Arc;
+use std::io;
 
 use async_trait::async_trait;
-use datafusion::common::runtime::SpawnedTask;
 use iceberg::{NamespaceIdent, TableIdent};
-use itertools::Itertools;
 use parking_lot::Mutex;
-use thrift::ApplicationErrorKind::UnknownMethod;
 use url::Url;
 
-use super::connection::Argument::{self, Struct, Text, Texts};
+use super::connection::Argument::{self, Numbers, Struct, Text, Texts};
 use super::connection::{Connection, Value};
 use crate::catalog::client::metastore::{Parameters, is_iceberg, metadata_location};
 use crate::catalog::client::settings::Settings;
@@ -26,19 +23,18 @@ const CONTENT: i16 = 1;
 const TABLE_NAME: i16 = 1;
 const TABLE_PARAMETERS: i16 = 9;
 
+/// Unless a request declares this capability, one such table among those it names fails it.
+const INSERT_ONLY_TABLES: i32 = 2;
+
 const DEFAULT_PORT: u16 = 9083;
 const TABLES_PER_CALL: usize = 100;
 
 pub(in crate::catalog) struct HiveCatalog {
-    servers: Arc<Servers>,
-    backend: Backend,
-}
-
-/// Metastores that serve the same catalog.
-struct Servers {
     settings: Settings,
+    /// Of metastores that serve the same catalog.
     addresses: Vec<String>,
     idle: Mutex<Option<Connection>>,
+    backend: Backend,
 }
 
 impl HiveCatalog {
@@ -57,22 +53,45 @@ impl HiveCatalog {
         let addresses =
             addresses.ok_or_else(|| settings.refused("`uri` is not like thrift://host:9083"))?;
         let backend = catalog_backend(&settings.properties);
-        let servers = Arc::new(Servers { settings, addresses, idle: Mutex::default() });
-        Ok(HiveCatalog { servers, backend })
+        Ok(HiveCatalog { settings, addresses, idle: Mutex::default(), backend })
     }
 
+    /// `None` if the server has no such method.
     async fn call(&self, method: &str, arguments: Vec<Argument>) -> Result<Option<Value>> {
-        let (servers, method) = (self.servers.clone(), method.to_owned());
-        let call = SpawnedTask::spawn_blocking(move || servers.call(&method, &arguments));
-        let outcome = call.join_unwind().await;
-        outcome
-            .map_err(|error| Error::unavailable("the runtime is shutting down").caused_by(error))?
+        let call_on = async |mut connection: Connection| {
+            let reply = connection.call(method, &arguments).await?;
+            *self.idle.lock() = Some(connection);
+            io::Result::Ok(reply)
+        };
+        // The server may have closed the idle connection, so a new one to each address follows it.
+        let idle = self.idle.lock().take();
+        let mut outcome = match idle {
+            Some(connection) => call_on(connection).await,
+            None => Err(io::ErrorKind::NotConnected.into()),
+        };
+        for address in &self.addresses {
+            if outcome.is_err() {
+                outcome = async { call_on(self.connect(address).await?).await }.await;
+            }
+        }
+        outcome.map_err(|error| self.failed(error))
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<Connection> {
+        let mut connection = Connection::open(address).await?;
+        if let Some(ugi) = self.settings.properties.get("ugi") {
+            let mut names = ugi.split(':').map(str::to_owned);
+            let arguments = [Text(names.next().unwrap_or_default()), Texts(names.collect())];
+            connection.call("set_ugi", &arguments).await?;
+        }
+        Ok(connection)
     }
 
     /// Calls `METHOD_req`, which Hive has since 2.3, or else `METHOD`, which it had until 4.0.0.
     /// The reply has the form of the latter.
     async fn request(&self, method: &str, arguments: Vec<Argument>) -> Result<Value> {
-        let wrapped = vec![Struct(arguments.clone())];
+        let capabilities = Struct(vec![Numbers(vec![INSERT_ONLY_TABLES])]);
+        let wrapped = vec![Struct([arguments.clone(), vec![capabilities]].concat())];
         let Some(mut reply) = self.call(&format!("{method}_req"), wrapped).await? else {
             return self.call(method, arguments).await?.ok_or_else(|| self.unexpected());
         };
@@ -97,58 +116,23 @@ impl HiveCatalog {
         // A `MetaException` may be a lost database connection as well as a refusal.
         let message = (1..=3).find_map(|id| reply.field(id)?.field(EXCEPTION_MESSAGE)?.text());
         let message = message.ok_or_else(|| self.unexpected())?;
-        Err(self.servers.settings.transient(format!("it answered: {message}")))
+        Err(self.settings.transient(format!("it answered: {message}")))
     }
 
     fn unexpected(&self) -> Error {
-        self.servers.settings.refused("its answer is not that of a Hive metastore")
-    }
-}
-
-impl Servers {
-    /// `None` if the server has no such method.
-    fn call(&self, method: &str, arguments: &[Argument]) -> Result<Option<Value>> {
-        // The server may have closed the idle connection, so a new one to each address follows it.
-        let idle = self.idle.lock().take();
-        let fresh = self.addresses.iter().map(|address| self.connect(address));
-        let mut last_error = None;
-        for connection in idle.map(Ok).into_iter().chain(fresh) {
-            let outcome = connection.and_then(|mut connection| {
-                let reply = match connection.call(method, arguments) {
-                    Err(thrift::Error::Application(error)) if error.kind == UnknownMethod => None,
-                    reply => Some(reply?),
-                };
-                *self.idle.lock() = Some(connection);
-                Ok(reply)
-            });
-            match outcome {
-                Ok(reply) => return Ok(reply),
-                Err(error) => last_error = Some(error),
-            }
-        }
-        Err(last_error.map_or_else(|| Error::bug("no metastore"), |error| self.failed(error)))
+        self.settings.refused("its answer is not that of a Hive metastore")
     }
 
-    fn connect(&self, address: &str) -> thrift::Result<Connection> {
-        let mut connection = Connection::open(address)?;
-        let mut ugi =
-            self.settings.properties.get("ugi").into_iter().flat_map(|ugi| ugi.split(':'));
-        if let Some(user) = ugi.next() {
-            connection.call("set_ugi", &[Text(user.into()), Texts(ugi.map_into().collect())])?;
-        }
-        Ok(connection)
-    }
-
-    fn failed(&self, error: thrift::Error) -> Error {
-        use thrift::TransportErrorKind::EndOfFile;
+    fn failed(&self, error: io::Error) -> Error {
         const SECURED: &str = "a metastore that needs Kerberos or TLS is not supported";
-        let failure = match &error {
-            thrift::Error::Transport(error) if error.kind == EndOfFile => {
+        let failure = match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
                 self.settings.transient(format!("it closed the connection ({SECURED})"))
             }
-            thrift::Error::Transport(error) => self.settings.transient(&error.message),
-            thrift::Error::Application(error) => self.settings.transient(&error.message),
-            _ => self.settings.refused(format!("its answer is not plain Thrift ({SECURED})")),
+            io::ErrorKind::InvalidData => {
+                self.settings.refused(format!("its answer is not plain Thrift ({SECURED})"))
+            }
+            _ => self.settings.transient(&error),
         };
         failure.caused_by(error)
     }

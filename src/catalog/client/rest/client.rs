@@ -15,9 +15,9 @@ use url::Url;
 use super::responses::{ConfigResponse, ListResponse, TableResponse};
 use super::session::Session;
 use super::vending::{StoreSettings, TableVendor};
-use crate::catalog::client::http::Answer;
+use crate::catalog::client::http::{Answer, PageTokens};
 use crate::catalog::client::settings::Settings;
-use crate::catalog::locator::{Entry, EntryTag, Locator, Metadata};
+use crate::catalog::locator::{Entry, EntryTag, Locator, Metadata, PLANNING_MODE};
 use crate::model::Result;
 use crate::storage::{Backend, Properties, ScopedStores};
 
@@ -52,7 +52,11 @@ impl RestCatalog {
             return Err(session.http.failed(&answer));
         }
         let (defaults, overrides) = (Properties::from(config.defaults), config.overrides.into());
-        let of_stores = defaults.with_sets_of(&settings.properties).with_sets_of(&overrides);
+        // A user's own wish for the server to plan binds no other client.
+        let own = settings.properties.iter();
+        let own =
+            own.filter(|(key, mode)| *key != PLANNING_MODE || mode.eq_ignore_ascii_case("client"));
+        let of_stores = defaults.with_sets_of(&own.collect()).with_sets_of(&overrides);
         // Keys for S3 must not displace those that sign for the catalog.
         settings.properties = defaults.with(settings.properties.iter().chain(overrides.iter()));
         let session = Arc::new(session.updated(settings, of_stores).await?);
@@ -87,14 +91,14 @@ impl RestCatalog {
 
     /// Every page of a list. Some servers give pages although they are not asked to.
     async fn list(&self, first: Url, what: &str) -> Result<Vec<ListResponse>> {
-        let (mut pages, mut url) = (Vec::new(), first.clone());
+        let (mut pages, mut url, mut tokens) = (Vec::new(), first.clone(), PageTokens::default());
         loop {
             let answer = self.session.send(&url, HeaderMap::new(), None).await?;
             if answer.status == StatusCode::NOT_FOUND {
                 return Ok(pages);
             }
             let mut page: ListResponse = self.session.http.parse(&answer, what)?;
-            let token = page.next_page_token.take().filter(|token| !token.is_empty());
+            let token = tokens.next(&self.session.http.settings, page.next_page_token.take())?;
             pages.push(page);
             let Some(token) = token else { return Ok(pages) };
             url = first.clone();
@@ -117,7 +121,7 @@ impl RestCatalog {
         let loaded: TableResponse = self.session.http.parse(answer, "a table")?;
         let json = answer.body.slice_ref(loaded.metadata.get().as_bytes());
         let metadata = Metadata::Json { json, location: loaded.metadata_location.clone() };
-        let settings = StoreSettings::new(&self.session, loaded);
+        let settings = StoreSettings::new(&self.session, loaded)?;
         let e_tag = answer.headers.get(ETAG).and_then(|e_tag| e_tag.to_str().ok());
         let usable_until = settings.usable_until();
         Ok(Entry {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{Request, RequestBuilder};
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -180,7 +181,12 @@ impl TokenRequest {
         let request = http.client.post(&self.url);
         let request = match &self.basic {
             Some(client) => request.basic_auth(&client.user, Some(&client.password)),
-            None => request.headers(http.configured_headers()?),
+            None => {
+                let mut headers = http.configured_headers()?;
+                // That one is for the catalog's JSON, and this is a form.
+                headers.remove(CONTENT_TYPE);
+                request.headers(headers)
+            }
         };
         let mut form = vec![("grant_type", "client_credentials")];
         form.extend(self.form.iter().map(|(key, value)| (*key, value.as_str())));

@@ -44,6 +44,8 @@ pub(super) struct TableResponse<'a> {
     pub config: SentProperties,
     pub storage_credentials: Option<Vec<StorageCredential>>,
     pub remote_signing_config: Option<SigningConfig>,
+    /// A row filter and column masks, which a reader must apply or else fail.
+    pub read_restrictions: Option<BTreeMap<String, Json>>,
 }
 
 #[derive(Deserialize)]

@@ -11,6 +11,8 @@ use crate::catalog::client::settings::Settings;
 #[cfg(feature = "aws")]
 use crate::catalog::client::sigv4::Sigv4;
 use crate::model::Result;
+#[cfg(feature = "aws")]
+use crate::storage::AwsIdentity;
 use crate::storage::Properties;
 
 pub(super) struct Session {
@@ -25,7 +27,15 @@ pub(super) struct Session {
 impl Session {
     pub async fn new(settings: Settings) -> Result<Self> {
         let login = Login::new(&settings)?;
-        Session::with(Http::new(settings)?, login, Properties::default()).await
+        let authorities = match () {
+            #[cfg(feature = "aws")]
+            () if is_signed(&settings.properties) => {
+                let identity = AwsIdentity::new(&settings.properties, "rest");
+                identity.authorities(reqwest::Certificate::from_pem_bundle).await?
+            }
+            () => Vec::new(),
+        };
+        Session::with(Http::new(settings, authorities)?, login, Properties::default()).await
     }
 
     /// This session with other settings, and with its token if they ask for the same.
@@ -36,9 +46,7 @@ impl Session {
 
     async fn with(http: Http, login: Login, store_properties: Properties) -> Result<Self> {
         let (settings, properties) = (&http.settings, &http.settings.properties);
-        let kind = properties.first_of(&["auth.type", "rest.auth.type"]);
-        let is_signed = properties.flag("rest.sigv4-enabled") == Some(true)
-            || kind.is_some_and(|kind| kind.eq_ignore_ascii_case("sigv4"));
+        let is_signed = is_signed(properties);
         if is_signed && !cfg!(feature = "aws") {
             return Err(settings.refused("SigV4 needs the cargo feature `aws`"));
         }
@@ -46,7 +54,7 @@ impl Session {
             #[cfg(feature = "aws")]
             sigv4: if is_signed {
                 let service = properties.get("rest.signing-name").unwrap_or("execute-api");
-                Some(Sigv4::new(settings, "rest", service, "rest.signing-region").await?)
+                Some(Sigv4::new(settings, AwsIdentity::new(properties, "rest"), service).await?)
             } else {
                 None
             },
@@ -95,10 +103,14 @@ impl Session {
             && let Some(Ok(catalog)) = self.property("uri").map(Url::parse)
             && catalog.origin() == request.url().origin()
         {
-            let mut request = request;
-            sigv4.sign(&self.http.settings, &mut request).await?;
-            return self.http.send(request).await;
+            return sigv4.send(&self.http, &request).await;
         }
         self.http.send(request).await
     }
+}
+
+fn is_signed(properties: &Properties) -> bool {
+    let kind = properties.first_of(&["auth.type", "rest.auth.type"]);
+    properties.flag("rest.sigv4-enabled") == Some(true)
+        || kind.is_some_and(|kind| kind.eq_ignore_ascii_case("sigv4"))
 }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use reqwest::header::HeaderMap;
+use serde_json::{Value as Json, json};
 use url::Url;
 
 use super::responses::TableResponse;
 use super::session::Session;
 use super::signer::{RestSigner, SigningConfig};
-use crate::model::Result;
+use crate::catalog::locator::{PLANNING_MODE, check_client_may_plan};
+use crate::model::{Error, Result};
 use crate::storage::{Properties, RENEWAL_MARGIN, ScopedStores, Scopes, Vendor};
 
 #[derive(PartialEq)]
@@ -22,14 +24,23 @@ pub(super) struct StoreSettings {
 }
 
 impl StoreSettings {
-    pub fn new(session: &Session, loaded: TableResponse) -> Self {
+    /// Refuses a table whose files the catalog does not let its clients read as they are.
+    pub fn new(session: &Session, loaded: TableResponse) -> Result<Self> {
         let config = Properties::from(loaded.config);
         let general = session.store_properties.with_sets_of(&config);
+        check_client_may_plan(general.get(PLANNING_MODE))?;
+        let restricts = |rule: &Json| !rule.is_null() && *rule != json!([]) && *rule != json!(true);
+        if loaded.read_restrictions.iter().flat_map(|rules| rules.values()).any(restricts) {
+            return Err(Error::unsupported(
+                "the catalog demands a row filter or column masks (`read-restrictions`), which a \
+                 feed cannot apply; use a login that may read the whole table",
+            ));
+        }
         let by_prefix: Vec<_> = (loaded.storage_credentials.into_iter().flatten())
             .map(|vended| (vended.prefix, general.with_sets_of(&vended.config.into())))
             .collect();
         let has_vended = config.has_secrets() || !by_prefix.is_empty();
-        StoreSettings { general, by_prefix, signing: loaded.remote_signing_config, has_vended }
+        Ok(StoreSettings { general, by_prefix, signing: loaded.remote_signing_config, has_vended })
     }
 
     /// Until when an answer of "not modified" will do, which brings no credentials.
@@ -51,7 +62,10 @@ pub(super) struct TableVendor {
 impl TableVendor {
     pub fn stores(self, settings: &StoreSettings) -> Result<ScopedStores> {
         let scopes = self.scopes(settings)?;
-        if settings.has_vended || settings.signing.is_some() {
+        // A signer's address or token may end, as credentials do.
+        let is_signed =
+            settings.general.asks_for_remote_signing().unwrap_or(settings.signing.is_some());
+        if settings.has_vended || is_signed {
             return Ok(ScopedStores::vended(Some(scopes), Box::new(self)));
         }
         Ok(ScopedStores::fixed(scopes))
@@ -70,6 +84,6 @@ impl Vendor for TableVendor {
     async fn vend(&self) -> Result<Scopes> {
         let answer = self.session.send(&self.table_url, HeaderMap::new(), None).await?;
         let loaded = self.session.http.parse(&answer, "a table")?;
-        self.scopes(&StoreSettings::new(&self.session, loaded))
+        self.scopes(&StoreSettings::new(&self.session, loaded)?)
     }
 }

@@ -9,11 +9,13 @@ use aws_smithy_runtime_api::client::http::{
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use reqwest::redirect::Policy;
-use reqwest::{Client, StatusCode};
+use reqwest::{Certificate, Client, StatusCode};
 
-pub(super) fn http_client() -> SharedHttpClient {
-    http_client_fn(|settings, _| {
+/// A client that trusts `authorities` beside the system's.
+pub(super) fn http_client(authorities: Vec<Certificate>) -> SharedHttpClient {
+    http_client_fn(move |settings, _| {
         SharedHttpConnector::new(Connector {
+            authorities: authorities.clone(),
             connect_timeout: settings.connect_timeout().unwrap_or(Duration::from_secs(10)),
             read_timeout: settings.read_timeout().unwrap_or(Duration::from_secs(30)),
         })
@@ -21,15 +23,17 @@ pub(super) fn http_client() -> SharedHttpClient {
 }
 
 /// Credentials are seldom fetched, so no connection is kept.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Connector {
+    authorities: Vec<Certificate>,
     connect_timeout: Duration,
     read_timeout: Duration,
 }
 
 impl Connector {
     async fn send(self, request: HttpRequest) -> Result<HttpResponse, BoxError> {
-        let client = Client::builder()
+        let client = (self.authorities.into_iter())
+            .fold(Client::builder(), |builder, authority| builder.add_root_certificate(authority))
             .connect_timeout(self.connect_timeout)
             .read_timeout(self.read_timeout)
             .redirect(Policy::none())
@@ -51,7 +55,7 @@ impl Connector {
 
 impl HttpConnector for Connector {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        let sent = self.send(request);
+        let sent = self.clone().send(request);
         HttpConnectorFuture::new(async move { sent.await.map_err(ConnectorError::io) })
     }
 }

@@ -1,14 +1,26 @@
 //! The names of AWS's regions and hosts.
 
+use aws_sdk_sts::config::endpoint::{DefaultResolver, Params, ResolveEndpoint};
+
 use crate::model::{Error, Result};
 
 pub(crate) const DEFAULT_REGION: &str = "us-east-1";
 
-/// The URL of AWS's own `service` in `region`.
-pub(crate) fn public_endpoint(service: &str, region: &str) -> Result<String> {
+/// The URL of AWS's own `service` in `region`, in whichever partition that is.
+pub(crate) async fn public_endpoint(service: &str, region: &str) -> Result<String> {
     check_aws_name(region)?;
-    let country = if region.starts_with("cn-") { ".cn" } else { "" };
-    Ok(format!("https://{service}.{region}.amazonaws.com{country}"))
+    let domain = domain_of(region).await;
+    let domain =
+        domain.ok_or_else(|| Error::invalid(format!("'{region}' is not a region of AWS")))?;
+    Ok(format!("https://{service}.{region}.{domain}"))
+}
+
+/// AWS's crates show their table of partitions only through a service's endpoints.
+async fn domain_of(region: &str) -> Option<String> {
+    let (resolver, place) =
+        (DefaultResolver::new(), Params::builder().region(region).build().ok()?);
+    let sts = ResolveEndpoint::resolve_endpoint(&resolver, &place).await.ok()?;
+    sts.url().strip_prefix(&format!("https://sts.{region}.")).map(str::to_owned)
 }
 
 /// Refuses a region or service that cannot be part of a signature or of a host's name.
@@ -25,11 +37,22 @@ pub(crate) fn check_aws_name(name: &str) -> Result<()> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_region_chooses_the_host_and_cannot_name_another() {
-        let endpoint = |region| public_endpoint("glue", region).ok();
-        assert_eq!(endpoint("eu-north-1").unwrap(), "https://glue.eu-north-1.amazonaws.com");
-        assert_eq!(endpoint("cn-north-1").unwrap(), "https://glue.cn-north-1.amazonaws.com.cn");
-        assert_eq!(endpoint("example.com/"), None);
+    #[tokio::test]
+    async fn a_region_chooses_the_host_in_its_partition_and_cannot_name_another() {
+        for (region, domain) in [
+            ("us-east-1", "amazonaws.com"),
+            ("eu-newest-9", "amazonaws.com"),
+            ("us-gov-west-1", "amazonaws.com"),
+            ("cn-north-1", "amazonaws.com.cn"),
+            ("eusc-de-east-1", "amazonaws.eu"),
+            ("us-iso-east-1", "c2s.ic.gov"),
+            ("us-isob-east-1", "sc2s.sgov.gov"),
+            ("eu-isoe-west-1", "cloud.adc-e.uk"),
+            ("us-isof-south-1", "csp.hci.ic.gov"),
+        ] {
+            let endpoint = public_endpoint("glue", region).await.unwrap();
+            assert_eq!(endpoint, format!("https://glue.{region}.{domain}"));
+        }
+        assert!(public_endpoint("glue", "example.com/").await.is_err());
     }
 }

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::client::Certificate;
 use object_store::{ClientConfigKey, ObjectStore};
 use url::Url;
 
 use super::region;
 use super::signing::RemotelySigning;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, retrying};
 use crate::storage::cloud::aws::{AwsIdentity, DEFAULT_REGION, public_endpoint};
-use crate::storage::cloud::http::{Redacting, is_plain_http, retries};
-use crate::storage::cloud::lazy::LazyStore;
-use crate::storage::cloud::properties::{BuildError, Properties};
+use crate::storage::cloud::http::{StoreConnector, is_plain_http, retries};
+use crate::storage::cloud::login::Login;
+use crate::storage::cloud::properties::{BuildError, Properties, is_true};
+use crate::storage::cloud::signed_store::{Opened, SignedStore};
 use crate::storage::cloud::signer::RemoteSigner;
 
 struct Bucket {
@@ -34,32 +35,41 @@ pub(in crate::storage::cloud) fn build(
     let name = url.host_str().ok_or("the URL names no bucket")?.to_owned();
     let (slashes, properties) = (slashes.to_owned(), properties.clone());
     let bucket = Arc::new(Bucket { name, slashes, properties, signer });
-    Ok(Arc::new(LazyStore::new(Arc::new(move || {
+    Ok(Arc::new(SignedStore::new(move || {
         let bucket = bucket.clone();
-        let failed =
-            |error: Error| object_store::Error::Generic { store: "S3", source: error.into() };
-        async move { bucket.open().await.map_err(failed) }.boxed()
-    }))))
+        async move { bucket.open().await }
+    })))
 }
 
 impl Bucket {
-    async fn open(&self) -> Result<Arc<dyn ObjectStore>> {
+    async fn open(&self) -> Result<Opened<AwsIdentity>> {
         let identity = AwsIdentity::new(&self.properties, "s3");
+        let authorities = identity.authorities(Certificate::from_pem_bundle).await?;
+        let connector = StoreConnector { properties: self.properties.clone(), authorities };
         let builder = self.with_client_options(AmazonS3Builder::from_env())?;
         let endpoint = self.endpoint(&builder, &identity).await?;
-        let mut region = identity.region().await.unwrap_or(DEFAULT_REGION.to_owned());
+        let mut region = likely_region(&identity, endpoint.is_some()).await;
         if region.contains(char::is_control) {
             return Err(self.unusable("its region holds a control character"));
         }
         if region::is_in_doubt(&self.properties, endpoint.is_some()) {
-            let host = endpoint.clone().map_or_else(|| public_endpoint("s3", &region), Ok)?;
-            let found = region::look_up(&format!("{host}/{}", self.name), &builder).await?;
+            let host = match endpoint.clone() {
+                Some(endpoint) => endpoint,
+                None => public_endpoint("s3", &region).await?,
+            };
+            let url = format!("{host}/{}", self.name);
+            let found = retrying(|| region::look_up(&url, &builder, &connector)).await?;
             region = found.unwrap_or(region);
         }
-        let builder = self.with_address(builder, endpoint, &region)?;
-        let builder = self.with_signature(builder, identity, &region)?;
-        let store = builder.with_region(region).with_retry(retries()).build();
-        Ok(Arc::new(store.map_err(|error| self.unusable(error))?))
+        let builder = self.with_address(builder, endpoint, &region).await?;
+        let has_keys = identity.setting("access-key-id").is_some();
+        let builder = self.with_signature(builder, connector, has_keys, &region)?;
+        let is_signed = !is_on(&builder, Key::SkipSignature);
+        let login = Arc::new(Login::new(identity));
+        let store =
+            builder.with_credentials(login.clone()).with_region(region).with_retry(retries());
+        let store = Arc::new(store.build().map_err(|error| self.unusable(error))?);
+        Ok(Opened { store, login: is_signed.then_some(login) })
     }
 
     fn with_client_options(&self, mut builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
@@ -105,21 +115,23 @@ impl Bucket {
         Ok(Some(parsed.as_str().trim_end_matches('/').to_owned()))
     }
 
-    fn with_address(
+    async fn with_address(
         &self,
         builder: AmazonS3Builder,
         mut endpoint: Option<String>,
         region: &str,
     ) -> Result<AmazonS3Builder> {
         let mut builder = builder.with_bucket_name(format!("{}{}", self.name, self.slashes));
-        let bucket_in_host = self.properties.flag("s3.force-virtual-addressing") == Some(true)
+        let mut bucket_in_host = self.properties.flag("s3.force-virtual-addressing") == Some(true)
             && self.slashes.is_empty();
         if bucket_in_host || !self.slashes.is_empty() {
             builder = builder.with_virtual_hosted_style_request(bucket_in_host);
         }
-        // `object_store` does not know the hosts in China.
-        if endpoint.is_none() && region.starts_with("cn-") {
-            endpoint = Some(public_endpoint("s3", region)?);
+        if endpoint.is_none() {
+            // `object_store` knows the hosts of this one domain.
+            let public = public_endpoint("s3", region).await?;
+            endpoint = Some(public).filter(|public| !public.ends_with(".amazonaws.com"));
+            bucket_in_host = is_on(&builder, Key::VirtualHostedStyleRequest);
         }
         let Some(mut endpoint) = endpoint else { return Ok(builder) };
         if bucket_in_host {
@@ -133,12 +145,10 @@ impl Bucket {
     fn with_signature(
         &self,
         builder: AmazonS3Builder,
-        identity: AwsIdentity,
+        connector: StoreConnector,
+        has_keys: bool,
         region: &str,
     ) -> Result<AmazonS3Builder> {
-        let connector = Redacting(self.properties.clone());
-        let has_keys = identity.setting("access-key-id").is_some();
-        let builder = builder.with_credentials(Arc::new(identity));
         if let Some(signer) = self.signer.clone() {
             let signing = RemotelySigning { connector, signer, region: region.to_owned() };
             return Ok(builder.with_skip_signature(true).with_http_connector(signing));
@@ -158,5 +168,44 @@ impl Bucket {
     fn unusable(&self, problem: impl ToString) -> Error {
         let problem = self.properties.redact(&problem.to_string());
         Error::invalid(format!("cannot open the store s3://{}: {problem}", self.name))
+    }
+}
+
+/// AWS is first asked in the catalog's region, since the user's may be in another partition.
+async fn likely_region(identity: &AwsIdentity, has_endpoint: bool) -> String {
+    match (identity.given_region(), identity.region_of_catalog()) {
+        (None, Some(of_catalog)) if !has_endpoint => of_catalog.to_owned(),
+        _ => identity.region().await.unwrap_or(DEFAULT_REGION.to_owned()),
+    }
+}
+
+fn is_on(builder: &AmazonS3Builder, key: Key) -> bool {
+    builder.get_config_value(&key).is_some_and(|value| is_true(&value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The endpoint that a store would get. No store is built.
+    async fn address(properties: &[(&str, &str)], builder: AmazonS3Builder) -> Option<String> {
+        let properties = Properties::from_iter(properties.iter().copied());
+        let region = likely_region(&AwsIdentity::new(&properties, "s3"), false).await;
+        let bucket = Bucket { name: "lake".into(), slashes: "".into(), properties, signer: None };
+        let builder = bucket.with_address(builder, None, &region).await.unwrap();
+        builder.get_config_value(&Key::S3Endpoint)
+    }
+
+    #[tokio::test]
+    async fn a_bucket_is_in_the_partition_of_its_region_or_of_its_catalog() {
+        let plain = AmazonS3Builder::new;
+        assert_eq!(address(&[("s3.region", "us-gov-west-1")], plain()).await, None);
+        for key in ["s3.region", "client.region", "glue.region", "rest.signing-region"] {
+            let found = address(&[(key, "eusc-de-east-1")], plain()).await;
+            assert_eq!(found.unwrap(), "https://s3.eusc-de-east-1.amazonaws.eu");
+        }
+        let in_host = plain().with_virtual_hosted_style_request(true);
+        let found = address(&[("s3.region", "cn-north-1"), ("glue.region", "us-east-1")], in_host);
+        assert_eq!(found.await.unwrap(), "https://lake.s3.cn-north-1.amazonaws.com.cn");
     }
 }

@@ -2,14 +2,15 @@
 
 use itertools::Itertools;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
+use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody};
 use object_store::{ClientConfigKey as Key, ClientOptions};
 use reqwest::Method;
 
 use crate::model::{Error, Result};
+use crate::storage::answer::causes;
 use crate::storage::cloud::aws::check_aws_name;
+use crate::storage::cloud::http::{StoreConnector, is_busy};
 use crate::storage::cloud::properties::Properties;
-use crate::storage::object::causes;
 
 /// A region in the variables or the profile is the user's, and need not be the bucket's.
 pub(super) fn is_in_doubt(properties: &Properties, has_endpoint: bool) -> bool {
@@ -21,7 +22,11 @@ pub(super) fn is_in_doubt(properties: &Properties, has_endpoint: bool) -> bool {
 }
 
 /// Any region's host names the right one, also when it redirects or refuses an unsigned request.
-pub(super) async fn look_up(bucket_url: &str, store: &AmazonS3Builder) -> Result<Option<String>> {
+pub(super) async fn look_up(
+    bucket_url: &str,
+    store: &AmazonS3Builder,
+    connector: &StoreConnector,
+) -> Result<Option<String>> {
     let mut options = ClientOptions::new().with_allow_http(true);
     for key in [
         Key::ProxyUrl,
@@ -36,8 +41,7 @@ pub(super) async fn look_up(bucket_url: &str, store: &AmazonS3Builder) -> Result
         }
     }
     // The store reports settings that are unusable.
-    let (Ok(client), Ok(uri)) = (ReqwestConnector::default().connect(&options), bucket_url.parse())
-    else {
+    let (Ok(client), Ok(uri)) = (connector.connect(&options), bucket_url.parse()) else {
         return Ok(None);
     };
     let mut request = HttpRequest::new(HttpRequestBody::empty());
@@ -52,7 +56,7 @@ pub(super) async fn look_up(bucket_url: &str, store: &AmazonS3Builder) -> Result
     let region = response.headers().get("x-amz-bucket-region").and_then(|name| name.to_str().ok());
     match region {
         Some(region) => check_aws_name(region).map(|()| Some(region.to_owned())),
-        None if response.status().is_server_error() => Err(failed(response.status().to_string())),
+        None if is_busy(response.status()) => Err(failed(response.status().to_string())),
         None => Ok(None),
     }
 }

@@ -9,13 +9,13 @@ use object_store::client::{
 };
 use reqwest::header::{CACHE_CONTROL, HOST, HeaderName, HeaderValue};
 
-use crate::model::{Error, Result};
-use crate::storage::cloud::http::Redacting;
+use crate::model::{Error, Result, retrying};
+use crate::storage::cloud::http::StoreConnector;
 use crate::storage::cloud::signer::{RemoteSigner, SignedRequest, UnsignedRequest};
 
 #[derive(Debug)]
 pub(super) struct RemotelySigning {
-    pub connector: Redacting,
+    pub connector: StoreConnector,
     pub signer: Arc<dyn RemoteSigner>,
     pub region: String,
 }
@@ -51,7 +51,7 @@ impl SigningClient {
             uri: request.uri().to_string(),
             headers: headers.collect(),
         };
-        apply(self.signer.sign(unsigned).await?, request).ok_or_else(|| {
+        apply(retrying(|| self.signer.sign(unsigned.clone())).await?, request).ok_or_else(|| {
             Error::unsupported("the catalog's signer gave a URI or a header that is not valid")
         })
     }
@@ -74,12 +74,10 @@ fn apply(signed: SignedRequest, request: &mut HttpRequest) -> Option<()> {
 #[async_trait]
 impl HttpService for SigningClient {
     async fn call(&self, mut request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        self.sign(&mut request).await.map_err(|error| {
-            // `object_store` retries the first kind.
-            let kind =
-                if error.is_retryable() { HttpErrorKind::Request } else { HttpErrorKind::Unknown };
-            HttpError::new(kind, error)
-        })?;
+        // `object_store` does not retry this kind, and the signer has had its retries.
+        self.sign(&mut request)
+            .await
+            .map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
         self.inner.execute(request).await
     }
 }
