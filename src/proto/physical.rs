@@ -16,7 +16,7 @@ use super::envelope::{decode_expr, encode_expr, open, seal};
 use crate::exec::{ChangesExec, DifferenceExec, ExecSpec};
 use crate::model::{Error, Result};
 use crate::request::{Conjunct, Filters, Rule};
-use crate::sql::scalar_functions;
+use crate::sql::{FenceExec, Irreversible, scalar_functions};
 use crate::storage::{Backend, Caches, Files, Relocation};
 
 /// Encodes a feed's operators, and leaves everything else to an inner codec.
@@ -63,6 +63,9 @@ impl Default for ChangesPhysicalCodec {
         Self::new(Arc::new(DefaultPhysicalExtensionCodec {}))
     }
 }
+
+/// Stands for a workaround's operator or function, which have nothing more to say.
+const WORKAROUND: &[u8] = b"\0iceberg-changes-workaround";
 
 /// `J` is an [`ExecSpec`], borrowed while it is encoded.
 #[derive(Serialize, Deserialize)]
@@ -121,6 +124,9 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
             Ok(encode(spec, OperatorKind::Changes { relocation, cache_scope }, buf)?)
         } else if let Some(DifferenceExec { spec, .. }) = node.downcast_ref() {
             Ok(encode(spec, OperatorKind::Difference, buf)?)
+        } else if node.is::<FenceExec>() {
+            buf.extend(WORKAROUND);
+            Ok(())
         } else {
             self.inner.try_encode(node, buf)
         }
@@ -132,6 +138,9 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
         inputs: &[Arc<dyn ExecutionPlan>],
         ctx: &TaskContext,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        if let (WORKAROUND, [input]) = (buf, inputs) {
+            return Ok(FenceExec::hiding_order(input.clone()));
+        }
         match open(buf)? {
             Some(operator) => Ok(decode(operator, inputs, ctx)?),
             None => self.inner.try_decode(buf, inputs, ctx),
@@ -164,11 +173,18 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
     }
 
     fn try_encode_udaf(&self, node: &AggregateUDF, buf: &mut Vec<u8>) -> DataFusionResult<()> {
+        if node.inner().is::<Irreversible>() {
+            buf.extend(WORKAROUND);
+            return Ok(());
+        }
         self.inner.try_encode_udaf(node, buf)
     }
 
     fn try_decode_udaf(&self, name: &str, buf: &[u8]) -> DataFusionResult<Arc<AggregateUDF>> {
-        self.inner.try_decode_udaf(name, buf)
+        match Irreversible::named(name) {
+            Some(own) if buf == WORKAROUND => Ok(Arc::new(own.into())),
+            _ => self.inner.try_decode_udaf(name, buf),
+        }
     }
 
     fn try_encode_udwf(&self, node: &WindowUDF, buf: &mut Vec<u8>) -> DataFusionResult<()> {

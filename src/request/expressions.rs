@@ -14,8 +14,9 @@ use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Volatility};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
+use super::coercion::before_coercion;
 use super::limits::{make_shallow, parse_within_limits, shallow};
-use super::timestamps::in_microseconds;
+use super::timestamps::{all_in_microseconds, has_far_time, in_microseconds};
 use crate::model::{Error, Result, one_of};
 
 /// Whether `expr` depends on nothing but its row and parameters, so that the feed can evaluate it.
@@ -180,6 +181,7 @@ pub(crate) fn parse_filter(
     });
     let expr = syntax
         .and_then(|syntax| state.create_logical_expr_from_sql_expr(syntax, &columns))
+        .and_then(|expr| Ok(before_coercion(expr, &columns)?.data))
         .map_err(failed)?;
     if matches!(expr, Expr::Alias(_))
         || !matches!(expr.get_type(&columns).map_err(failed)?, DataType::Boolean | DataType::Null)
@@ -255,6 +257,10 @@ pub(crate) fn prepare(
             expr => expr,
         }))
     };
-    let coerced = simplifier.coerce(unqualified(shallow(expr.clone())?.data)?, &columns)?;
-    Ok(in_microseconds(coerced, &columns)?.data.transform_up(simplify)?.data)
+    let typed = before_coercion(unqualified(shallow(expr.clone())?.data)?, &columns)?.data;
+    let mut coerced = in_microseconds(simplifier.coerce(typed, &columns)?, &columns)?.data;
+    if has_far_time(&coerced)? {
+        coerced = simplifier.coerce(all_in_microseconds(coerced, &columns)?.data, &columns)?;
+    }
+    Ok(coerced.transform_up(simplify)?.data)
 }

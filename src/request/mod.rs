@@ -2,6 +2,7 @@
 
 mod bound_feed;
 mod bounds;
+mod coercion;
 mod deleted_row;
 mod expressions;
 mod filters;
@@ -12,9 +13,11 @@ mod query;
 mod relative_time;
 mod replaced;
 mod timestamps;
+mod uuids;
 mod window;
 
 pub(crate) use bound_feed::BoundFeed;
+pub(crate) use coercion::before_coercion;
 pub(crate) use deleted_row::with_stand_in;
 pub(crate) use expressions::{
     advice_to_quote, fields_read, has_parameter, is_self_contained, rename_columns, substitute,
@@ -26,5 +29,6 @@ pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields
 pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, shallow};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
-pub(crate) use timestamps::in_microseconds;
+pub(crate) use timestamps::{all_in_microseconds, has_far_time, in_microseconds};
+pub(crate) use uuids::{as_uuid, uuid_functions};
 pub(crate) use window::{Bounds, Commit, Window};

@@ -37,6 +37,47 @@ pub(crate) fn in_microseconds(expr: Expr, columns: &DFSchema) -> Result<Transfor
     })
 }
 
+/// Whether `expr` casts a constant to nanoseconds that only microseconds can hold.
+pub(crate) fn has_far_time(expr: &Expr) -> Result<bool> {
+    fn constant(expr: &Expr) -> Option<ScalarValue> {
+        match expr {
+            Expr::Cast(cast) => constant(&cast.expr)?.cast_to(cast.field.data_type()).ok(),
+            other => other.as_literal().cloned(),
+        }
+    }
+    expr.exists(|expr| {
+        let Expr::Cast(cast) = expr else { return Ok(false) };
+        let nanos @ DataType::Timestamp(TimeUnit::Nanosecond, zone) = cast.field.data_type() else {
+            return Ok(false);
+        };
+        let micros = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
+        Ok(constant(&cast.expr)
+            .is_some_and(|time| time.cast_to(nanos).is_err() && time.cast_to(&micros).is_ok()))
+    })
+}
+
+/// `expr` with microseconds for `now()`, and for each cast that loses no digit by it. It must be
+/// coerced again.
+pub(crate) fn all_in_microseconds(expr: Expr, columns: &DFSchema) -> Result<Transformed<Expr>> {
+    expr.transform_up(|expr| {
+        if !matches!(expr, Expr::Cast(_) | Expr::ScalarFunction(_)) {
+            return Ok(Transformed::no(expr));
+        }
+        let narrowed = match (&expr, expr.get_type(columns)) {
+            (Expr::Cast(_), Ok(DataType::Timestamp(TimeUnit::Nanosecond, _))) => {
+                narrow(&expr, columns)
+            }
+            (Expr::ScalarFunction(call), Ok(DataType::Timestamp(_, zone)))
+                if call.name() == "now" =>
+            {
+                Some(cast(expr.clone(), DataType::Timestamp(TimeUnit::Microsecond, zone)))
+            }
+            _ => None,
+        };
+        Ok(narrowed.map_or(Transformed::no(expr), Transformed::yes))
+    })
+}
+
 /// A timestamp in microseconds, with the zone that it has, unless it may need nanoseconds.
 fn narrow(time: &Expr, columns: &DFSchema) -> Option<Expr> {
     use TimeUnit::{Microsecond, Nanosecond};

@@ -17,8 +17,6 @@ use datafusion::common::SchemaError;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::ScalarUDF;
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::prelude::{DataFrame, SessionContext};
 
 pub use live::is_live;
@@ -31,17 +29,21 @@ pub(crate) use provider::{CurrentRows, Listed, Listing};
 pub use resolve::register_catalog;
 #[cfg(feature = "proto")]
 pub(crate) use resolve::wait_for;
+#[cfg(feature = "proto")]
+pub(crate) use workaround::{FenceExec, Irreversible};
 
-use self::live::Unbuffer;
+use self::placed::Placed;
 use self::rule::{KeepDeletes, MatchApplyOrder};
-use self::workaround::{RefreshMarkJoins, VetDynamicFilters};
+use self::workaround::Scope;
 use crate::model::Error;
 use crate::request::{ChainPlanner, advice_to_quote};
 use crate::storage::Caches;
 
 /// Those of this crate, which a machine that decodes a plan may not have registered.
 pub(crate) fn scalar_functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
-    function::variant_functions().chain([Arc::new(function::changed_columns())])
+    function::variant_functions()
+        .chain([Arc::new(function::changed_columns())])
+        .chain(workaround::functions())
 }
 
 /// Adds `changes()`, `change_events()`, `history()`, `table_at()` and the other functions
@@ -52,10 +54,10 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
     for function in function_names::Function::ALL {
         ctx.register_udtf(function.name(), Arc::new(function));
     }
-    for function in scalar_functions() {
+    for function in function::variant_functions().chain([Arc::new(function::changed_columns())]) {
         ctx.register_udf(Arc::unwrap_or_clone(function));
     }
-    let optimizers = {
+    let mut optimizers = {
         let state = ctx.state_ref();
         let mut state = state.write();
         if state.analyzer().rules.iter().any(|rule| rule.name() == rule::NAME) {
@@ -67,6 +69,9 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
         state.add_analyzer_rule(Arc::new(rule::ReadyQuery));
         state.add_analyzer_rule(Arc::new(KeepDeletes));
         state.register_expr_planner(Arc::new(ChainPlanner))?;
+        for planner in workaround::expr_planners() {
+            state.register_expr_planner(planner)?;
+        }
         state.register_relation_planner(Arc::new(function::CallPlanner))?;
         state.optimizers().to_vec()
     };
@@ -75,11 +80,12 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
         ctx.remove_optimizer_rule(rule.name());
     }
     ctx.add_optimizer_rule(Arc::new(KeepDeletes));
+    Placed::insert_all(&workaround::optimizer_rules(Scope::OurTables), &mut optimizers, |rule| {
+        rule.name()
+    });
+    Placed::insert_all(&live::optimizer_rules(), &mut optimizers, |rule| rule.name());
     for rule in optimizers {
-        ctx.add_optimizer_rule(rule.clone());
-        if rule.name() == RefreshMarkJoins::AFTER {
-            ctx.add_optimizer_rule(Arc::new(RefreshMarkJoins));
-        }
+        ctx.add_optimizer_rule(workaround::wrap_optimizer_rule(rule, Scope::OurTables));
     }
     Ok(())
 }
@@ -87,14 +93,19 @@ pub fn register(ctx: &SessionContext) -> Result<()> {
 /// `state` with the rules. A session cannot take any once it is built.
 fn with_physical_rules(state: &SessionState) -> SessionState {
     let mut rules = state.physical_optimizers().to_vec();
-    let check = rules.iter().position(|rule| rule.name() == SanityCheckPlan::new().name());
-    let last = check.unwrap_or(rules.len());
-    rules.insert(last, Arc::new(Unbuffer));
-    rules.insert(last, Arc::new(VetDynamicFilters));
+    Placed::insert_all(&workaround::physical_rules(Scope::OurTables), &mut rules, |rule| {
+        rule.name()
+    });
+    Placed::insert_all(&live::physical_rules(), &mut rules, |rule| rule.name());
+    let mut analyzers = state.analyzer().rules.clone();
+    Placed::insert_all(&workaround::analyzer_rules(Scope::OurTables), &mut analyzers, |rule| {
+        rule.name()
+    });
     rules.insert(0, Arc::new(MatchApplyOrder));
     let mut rebuilt = SessionStateBuilder::new_from_existing(state.clone())
         .with_session_id(state.session_id().to_owned())
         .with_physical_optimizer_rules(rules)
+        .with_analyzer_rules(analyzers)
         .build();
     // The builder turns off the default catalog, for any session made from this one's settings.
     *rebuilt.config_mut() = state.config().clone();
@@ -120,6 +131,7 @@ pub async fn sql(ctx: &SessionContext, query: &str) -> Result<DataFrame> {
     let tables = Arc::<QueryTables>::default();
     let planning = tables.clone().during(async move { state.statement_to_plan(statement).await });
     let plan = resolve::off_runtime(planning).await?.map_err(with_advice)?;
+    let plan = workaround::mend_statement(&ctx.state(), plan)?;
     statement::check_finishes(ctx, &plan).await?;
     let (mut state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
     state.config_mut().set_extension(tables);

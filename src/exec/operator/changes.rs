@@ -1,6 +1,5 @@
 //! `ChangesExec`, the leaf of a DataFusion plan that produces a feed.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -83,14 +82,6 @@ impl ChangesExec {
 
     pub(super) fn with_replan(self, replan: Replan) -> Self {
         Self { dynamic: Some(DynamicFilters { filters: vec![], replan }), ..self }
-    }
-
-    /// It with only the dynamic filters that have one of these `ids`; `None` if it has no others.
-    pub fn with_only_filters(&self, ids: &HashSet<u64>) -> Option<Self> {
-        let mut dynamic = self.dynamic.clone()?;
-        let before = dynamic.filters.len();
-        dynamic.filters.retain(|filter| filter.expression_id().is_some_and(|id| ids.contains(&id)));
-        (dynamic.filters.len() < before).then(|| Self { dynamic: Some(dynamic), ..self.clone() })
     }
 
     fn resources(&self, partition: usize, context: Arc<TaskContext>) -> Resources {

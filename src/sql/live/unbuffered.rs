@@ -6,7 +6,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::JoinType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
@@ -14,11 +13,9 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::check_finiteness_requirements;
 use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning,
-    PlanProperties,
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
 use itertools::Itertools;
 
@@ -31,7 +28,7 @@ pub fn is_live(plan: &Arc<dyn ExecutionPlan>) -> bool {
 }
 
 #[derive(Debug)]
-pub(crate) struct Unbuffer;
+pub(super) struct Unbuffer;
 
 impl PhysicalOptimizerRule for Unbuffer {
     fn name(&self) -> &str {
@@ -63,9 +60,7 @@ fn unbuffered(
         return Ok(Transformed::no(plan));
     }
     // DataFusion's own refusal prints the whole operator's internals.
-    if check_finiteness_requirements(plan.as_ref(), &config.optimizer).is_err()
-        || plan.downcast_ref().is_some_and(gives_rows_only_at_end)
-    {
+    if check_finiteness_requirements(plan.as_ref(), &config.optimizer).is_err() {
         return Err(never_finishes(plan.name()).into());
     }
     if let Some(filter) = plan.downcast_ref::<FilterExec>() {
@@ -92,13 +87,6 @@ pub(crate) fn never_finishes(operator: &str) -> Error {
         "the query would never finish: its {operator} is pipeline breaking, and a feed with \
          `follow => true` has no end; drop `follow`, or what waits for the end"
     ))
-}
-
-/// DataFusion lets these pass, though they give some left rows only when the right side has ended.
-fn gives_rows_only_at_end(join: &HashJoinExec) -> bool {
-    use JoinType::{Full, Left, LeftAnti, LeftMark, LeftSemi};
-    matches!(join.join_type(), Left | Full | LeftSemi | LeftAnti | LeftMark)
-        && join.right().boundedness().is_unbounded()
 }
 
 /// Runs its input with another batch size.
