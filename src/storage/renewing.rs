@@ -1,11 +1,12 @@
 //! Holds credentials, and replaces them before they end.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use tokio::sync::Mutex;
 
-use crate::model::Result;
+use crate::model::{Error, Result};
 
 /// Credentials are renewed this long before they end, unless that is over half their life. It is
 /// also how long they are used if nobody says when they end.
@@ -18,8 +19,29 @@ pub(super) trait Expiring {
     fn expiry(&self) -> Option<DateTime<Utc>>;
 }
 
-/// Of callers that need new credentials at the same time, one fetches them and the others wait.
-pub(super) struct Renewing<T>(Mutex<Option<Held<T>>>);
+/// Of callers that need new credentials at the same time, one fetches them and the others share
+/// its outcome.
+pub(super) struct Renewing<T>(Mutex<State<T>>);
+
+struct State<T> {
+    held: Option<Held<T>>,
+    /// The last fetch that failed, and when.
+    failure: Option<(Instant, Error)>,
+}
+
+impl<T> State<T> {
+    /// Awaits `fetch`, unless another caller's has failed since `asked_at`.
+    async fn fetch(
+        &mut self,
+        asked_at: Instant,
+        fetch: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        if let Some((_, error)) = self.failure.as_ref().filter(|(at, _)| *at > asked_at) {
+            return Err(error.clone());
+        }
+        fetch.await.inspect_err(|error| self.failure = Some((Instant::now(), error.clone())))
+    }
+}
 
 struct Held<T> {
     value: Arc<T>,
@@ -39,16 +61,16 @@ impl<T: Expiring> Held<T> {
 
 impl<T: Expiring> Renewing<T> {
     pub fn new(first: Option<Arc<T>>) -> Self {
-        Renewing(Mutex::new(first.map(Held::new)))
+        Renewing(Mutex::new(State { held: first.map(Held::new), failure: None }))
     }
 
     /// If `fetch` fails, those that it was to replace serve until they end.
     pub async fn current(&self, fetch: impl Future<Output = Result<T>>) -> Result<Arc<T>> {
-        let mut held = self.0.lock().await;
-        if let Some(held) = held.as_ref().filter(|held| Utc::now() < held.renew_at) {
+        let (asked_at, mut state) = (Instant::now(), self.0.lock().await);
+        if let Some(held) = state.held.as_ref().filter(|held| Utc::now() < held.renew_at) {
             return Ok(held.value.clone());
         }
-        let value = match (fetch.await, held.as_ref()) {
+        let value = match (state.fetch(asked_at, fetch).await, state.held.as_ref()) {
             (Ok(new), _) => Arc::new(new),
             (Err(error), Some(old)) if old.value.expiry().is_none_or(|end| Utc::now() < end) => {
                 tracing::warn!("cannot renew the credentials yet: {error}");
@@ -56,7 +78,7 @@ impl<T: Expiring> Renewing<T> {
             }
             (Err(error), _) => return Err(error),
         };
-        Ok(held.insert(Held::new(value)).value.clone())
+        Ok(state.held.insert(Held::new(value)).value.clone())
     }
 
     /// Newer ones than `refused`, which another caller may have fetched already.
@@ -65,11 +87,12 @@ impl<T: Expiring> Renewing<T> {
         refused: &Arc<T>,
         fetch: impl Future<Output = Result<T>>,
     ) -> Result<Arc<T>> {
-        let mut held = self.0.lock().await;
-        if let Some(newer) = held.as_ref().filter(|held| !Arc::ptr_eq(&held.value, refused)) {
+        let (asked_at, mut state) = (Instant::now(), self.0.lock().await);
+        if let Some(newer) = state.held.as_ref().filter(|held| !Arc::ptr_eq(&held.value, refused)) {
             return Ok(newer.value.clone());
         }
-        Ok(held.insert(Held::new(Arc::new(fetch.await?))).value.clone())
+        let value = Arc::new(state.fetch(asked_at, fetch).await?);
+        Ok(state.held.insert(Held::new(value)).value.clone())
     }
 }
 
@@ -78,7 +101,6 @@ mod tests {
     use std::future::ready;
 
     use super::*;
-    use crate::model::Error;
 
     struct Key(DateTime<Utc>);
 
@@ -93,7 +115,8 @@ mod tests {
     }
 
     fn due(key: Key) -> Renewing<Key> {
-        Renewing(Mutex::new(Some(Held { value: Arc::new(key), renew_at: Utc::now() })))
+        let held = Some(Held { value: Arc::new(key), renew_at: Utc::now() });
+        Renewing(Mutex::new(State { held, failure: None }))
     }
 
     #[test]
@@ -109,6 +132,18 @@ mod tests {
         let failing = || ready(Err(Error::unavailable("down")));
         assert!(due(key(4)).current(failing()).await.is_ok());
         assert!(due(key(-1)).current(failing()).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn those_who_waited_share_a_failure_and_the_next_caller_tries_again() {
+        let keys = Renewing::new(None);
+        let slow_failure = keys.current(async {
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            Err(Error::unavailable("down"))
+        });
+        let (first, waiting) = futures::join!(slow_failure, keys.current(ready(Ok(key(60)))));
+        assert!(first.is_err() && waiting.is_err());
+        assert!(keys.current(ready(Ok(key(60)))).await.is_ok());
     }
 
     #[tokio::test]

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use iceberg::{NamespaceIdent, TableIdent};
@@ -11,10 +10,6 @@ use tokio::sync::OnceCell;
 use super::settings::Settings;
 use crate::catalog::locator::{CatalogRef, Entry, Locator};
 use crate::model::{Result, one_of};
-
-/// The longest that one call to a SQL catalog may take, with connecting. The other kinds notice a
-/// stall themselves, so a slow answer of theirs may take longer.
-const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A REST, SQL, Glue or Hive catalog for reading, whose tables are read through
 /// [`LakeStores`](crate::LakeStores).
@@ -47,16 +42,16 @@ impl LakeCatalog {
     }
 
     async fn connection(&self) -> Result<&dyn Locator> {
-        Ok(self.connection.get_or_try_init(|| connect(self.settings.clone())).await?.as_ref())
+        let connection = self.connection.get_or_try_init(|| connect(self.settings.clone()));
+        Ok(self.settings.in_time(connection).await??.as_ref())
     }
 
+    /// The other kinds notice a stall themselves, so a slow answer of theirs may take any time.
     async fn in_time<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        if !matches!(kind_of(&self.settings).as_str(), "sql" | "jdbc") {
-            return call.await;
+        match kind_of(&self.settings).as_str() {
+            "sql" | "jdbc" => self.settings.in_time(call).await?,
+            _ => call.await,
         }
-        tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| {
-            Err(self.settings.transient(format!("no answer in {} s", CALL_TIMEOUT.as_secs())))
-        })
     }
 }
 

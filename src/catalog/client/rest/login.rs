@@ -86,7 +86,7 @@ impl Login {
             Method::Bearer(token) => return Ok(request.bearer_auth(token)),
             Method::ClientCredentials(token_request) => token_request,
         };
-        let mut held = self.token.lock().await;
+        let mut held = http.settings.in_time(self.token.lock()).await?;
         let token = match held.take() {
             Some(token) if token.renew_at.is_none_or(|at| Instant::now() < at) => token,
             _ => token_request.send(http, transmit).await?,

@@ -27,15 +27,14 @@ pub(super) struct Session {
 impl Session {
     pub async fn new(settings: Settings) -> Result<Self> {
         let login = Login::new(&settings)?;
-        let authorities = match () {
-            #[cfg(feature = "aws")]
-            () if is_signed(&settings.properties) => {
-                let identity = AwsIdentity::new(&settings.properties, "rest");
-                identity.authorities(reqwest::Certificate::from_pem_bundle).await?
-            }
-            () => Vec::new(),
-        };
-        Session::with(Http::new(settings, authorities)?, login, Properties::default()).await
+        #[cfg(feature = "aws")]
+        if is_signed(&settings.properties) {
+            let identity = AwsIdentity::new(&settings.properties, "rest");
+            let authorities = identity.authorities(reqwest::Certificate::from_pem_bundle).await?;
+            let http = Http::new(settings, authorities)?;
+            return Session::with(http, login, Properties::default()).await;
+        }
+        Session::with(Http::new(settings, Vec::new())?, login, Properties::default()).await
     }
 
     /// This session with other settings, and with its token if they ask for the same.
