@@ -36,7 +36,7 @@ enum Origin {
     Path(PathTable),
     Catalog(CatalogTable),
     Table(Box<Table>, OnceCell<Version>),
-    Loaded(LoadedTable),
+    Loaded(Box<LoadedTable>),
     #[cfg(feature = "iceberg-datafusion")]
     Provider(Arc<dyn datafusion::catalog::TableProvider>),
 }
@@ -198,7 +198,7 @@ impl TableSource {
             Origin::Loaded(table) => {
                 let files = Files { metrics: Metrics::default(), ..table.files.clone() };
                 let loaded_at = chrono::Utc::now();
-                Ok(LoadedTable { name: name.clone(), files, loaded_at, ..table.clone() })
+                Ok(LoadedTable { name: name.clone(), files, loaded_at, ..*table.clone() })
             }
             // Only its scan shows the table, as of the latest commit.
             #[cfg(feature = "iceberg-datafusion")]
@@ -223,7 +223,7 @@ impl From<Table> for TableSource {
 
 impl From<LoadedTable> for TableSource {
     fn from(table: LoadedTable) -> Self {
-        Self::new(table.name.clone(), Origin::Loaded(table))
+        Self::new(table.name.clone(), Origin::Loaded(Box::new(table)))
     }
 }
 

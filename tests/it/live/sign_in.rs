@@ -185,7 +185,8 @@ fn googles_federated_impersonated_and_user_credentials_give_a_token() {
             "token_uri": format!("{}/token", tokens.url()),
         })
     };
-    let kinds: [(fn(&Server) -> Value, _); 3] =
+    type Credentials = fn(&Server) -> Value;
+    let kinds: [(Credentials, _); 3] =
         [(federated, "hush-1"), (impersonating, "hush-2"), (user, "hush-1")];
     for (credentials, token) in kinds {
         let (store, tokens) = (Server::start(Response::fixture_object), token_service());
