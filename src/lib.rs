@@ -33,6 +33,8 @@ extern crate self as datafusion_iceberg_changes;
 mod catalog;
 #[cfg(feature = "command")]
 mod cli;
+#[cfg(feature = "sql-catalog")]
+mod driver;
 mod exec;
 mod feed;
 mod format;
@@ -47,7 +49,7 @@ mod sql;
 mod storage;
 mod table;
 
-pub use catalog::{CatalogRef, ExternalTable, TableLocation, TableSource};
+pub use catalog::{CatalogRef, ExternalTable, TableLocation, TablePattern, TableSource};
 #[cfg(feature = "lake-catalog")]
 pub use catalog::{LakeCatalog, TableResolver};
 #[cfg(feature = "command")]
@@ -70,7 +72,9 @@ pub use sink::{
     CommandSink, CommitReport, Delivery, Ending, Sink, SinkCursor, StdoutSink, unbuffered_stdout,
 };
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub use sink::{Database, ReplicaStatus, SyncReport, TableSync, Verification};
+pub use sink::{
+    Database, DatabaseSync, ReplicaStatus, SyncReport, TableOutcome, TableSync, Verification,
+};
 pub use sql::{
     ChangesTableProvider, Distributed, SnapshotRange, is_live, list_snapshots, list_steps,
     register, register_catalog, register_table, sql,

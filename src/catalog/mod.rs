@@ -13,11 +13,9 @@ mod source;
 
 #[cfg(feature = "lake-catalog")]
 pub use client::LakeCatalog;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use client::{Address, DatabaseKind, is_lasting};
 #[cfg(feature = "lake-catalog")]
 pub use config::TableResolver;
 pub use locator::CatalogRef;
 #[cfg(feature = "lake-catalog")]
 pub(crate) use source::GuessVersions;
-pub use source::{ExternalTable, TableLocation, TableSource};
+pub use source::{ExternalTable, TableLocation, TablePattern, TableSource};

@@ -30,8 +30,6 @@ pub fn log_to_stderr(format: LogFormat, logs_steps: bool) {
             .with_target("datafusion_iceberg_changes", LevelFilter::WARN)
             .with_target(STEPS, if logs_steps { LevelFilter::INFO } else { LevelFilter::OFF })
     });
-    // It quotes the lines of `.pgpass` that it cannot parse.
-    let targets = targets.with_target("sqlx_postgres::options", LevelFilter::OFF);
     let terminal = std::io::stderr().is_terminal();
     let stderr = move || {
         let mut stderr = std::io::stderr();

@@ -33,6 +33,18 @@ struct Figures {
     last_success_ms: i64,
 }
 
+/// Takes a table's figures along, so that one that has left the catalog does not look stuck.
+struct Entry {
+    monitor: Monitor,
+    table: String,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.monitor.tables.lock().remove(&self.table);
+    }
+}
+
 struct Metric {
     name: &'static str,
     help: &'static str,
@@ -42,7 +54,7 @@ struct Metric {
 const METRICS: [Metric; 8] = [
     Metric {
         name: "up",
-        help: "1 until the table's delivery fails for good.",
+        help: "0 from a failure that is lasting or has used its retries, until the table works again.",
         value: |table| u8::from(!table.has_failed).into(),
     },
     Metric {
@@ -101,13 +113,14 @@ impl Monitor {
 
     /// What to call after each commit of `table`.
     pub fn commits_of(&self, table: &str) -> impl FnMut(&CommitReport) + Send + use<> {
-        let (monitor, table) = (self.clone(), table.to_owned());
-        monitor.update(&table, |_| {});
+        self.update(table, |_| {});
+        let entry = Entry { monitor: self.clone(), table: table.to_owned() };
         move |report| {
+            let Entry { monitor, table } = &entry;
             let seconds = |time: Duration| time.as_millis() as f64 / 1000.0;
             tracing::info!(
                 target: STEPS,
-                table = %escape_controls(&table, &[]),
+                table = %escape_controls(table, &[]),
                 snapshot_id = report.cursor.snapshot_id.map(tracing::field::display),
                 rows = report.rows,
                 seconds = seconds(report.elapsed),
@@ -115,7 +128,8 @@ impl Monitor {
                 steps_left = report.steps_left,
                 "delivered"
             );
-            monitor.update(&table, |figures| {
+            monitor.update(table, |figures| {
+                figures.has_failed = false;
                 figures.commits += 1;
                 figures.rows += report.rows;
                 figures.busy += report.elapsed;
@@ -131,7 +145,7 @@ impl Monitor {
         let (monitor, table) = (self.clone(), table.to_owned());
         move || {
             monitor.update(&table, |figures| {
-                (figures.lag, figures.steps_left) = (Duration::ZERO, 0);
+                (figures.lag, figures.steps_left, figures.has_failed) = (Duration::ZERO, 0, false);
                 figures.last_success_ms = chrono::Utc::now().timestamp_millis();
             });
         }

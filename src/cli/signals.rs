@@ -20,6 +20,14 @@ pub fn stop_at_boundary(ctx: &SessionContext) -> io::Result<impl Future<Output =
     })
 }
 
+/// Is ready at the first signal, for a writer that then rolls back, unless it is committing.
+pub fn stop_at_once(ctx: &SessionContext) -> io::Result<impl Future<Output = ()> + use<>> {
+    stop_request(ctx, async {
+        tracing::warn!("stopping; what is not committed is rolled back");
+        std::future::pending().await
+    })
+}
+
 /// Is ready at the first signal, for a query, which is then dropped.
 pub fn stop_query(ctx: &SessionContext) -> io::Result<impl Future<Output = ()> + use<>> {
     stop_request(ctx, async { tokio::time::sleep(QUERY_PATIENCE).await })

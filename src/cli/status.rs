@@ -1,15 +1,16 @@
 //! The `status` command: how far replicas or a cursor file are behind their tables.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{
     ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray,
 };
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{BatchWriter, Cursor, CursorFile, Database, Lag};
+use datafusion_iceberg_changes::{BatchWriter, Cursor, CursorFile, Database, Lag, TableResolver};
 use itertools::Itertools;
 
-use crate::cli::args::SessionArgs;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::sync_args::StatusArgs;
 use crate::cli::{session, stdout};
@@ -32,9 +33,15 @@ pub async fn run(mut args: StatusArgs) -> Result<()> {
     let ctx = session::context(&args.session, SessionConfig::new())?;
     let (mut readers, mut problems) = (readers(&args).await?, Vec::new());
     let given_catalog = args.session.catalog.clone();
+    // The tables of a catalog share its connection and its login.
+    let mut resolvers = HashMap::new();
     for reader in &mut readers {
         args.session.catalog = reader.catalog.clone().or(given_catalog.clone());
-        match lag(&ctx, &args.session, reader).await {
+        let resolver = match resolvers.entry(args.session.catalog.clone()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(session::resolver(&args.session)?),
+        };
+        match lag(&ctx, resolver, reader).await {
             Ok(lag) => reader.lag = Some(lag),
             Err(failure) => problems.push(failure.message().to_owned()),
         }
@@ -96,8 +103,8 @@ fn catalog_of(full_name: &str) -> Option<String> {
     (!is_path).then(|| catalog.to_owned())
 }
 
-async fn lag(ctx: &SessionContext, args: &SessionArgs, reader: &Reader) -> Result<Lag> {
-    let table = session::source(args, &reader.source)?.load(&ctx.state()).await?;
+async fn lag(ctx: &SessionContext, resolver: &TableResolver, reader: &Reader) -> Result<Lag> {
+    let table = resolver.source(&reader.source)?.load(&ctx.state()).await?;
     Ok(Lag::of(&reader.cursor, &table, reader.branch.as_deref()).await?)
 }
 

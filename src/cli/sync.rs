@@ -1,13 +1,11 @@
-//! The `sync` command: one `TableSync` for each table, side by side.
+//! The `sync` command: a `DatabaseSync` of the tables and patterns that it names.
 
 use std::io::Write;
 
-use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::{
-    ChangesOptions, Database, Ending, TableSource, TableSync, escape_controls,
+    Bound, ChangesOptions, Compactions, Database, DatabaseSync, Ending, Error, SyncReport,
+    TableOutcome, TablePattern, TableSource, TableSync, Verification, escape_controls,
 };
-use futures::FutureExt;
-use futures::future::join_all;
 use itertools::Itertools;
 
 use crate::cli::failure::{Failure, Result};
@@ -15,56 +13,100 @@ use crate::cli::monitor::Monitor;
 use crate::cli::sync_args::SyncArgs;
 use crate::cli::{read, session, signals};
 
+/// The flags that apply to each table, also to those that a pattern finds later.
+#[derive(Clone)]
+struct TableFlags {
+    database: Database,
+    monitor: Monitor,
+    into: Option<String>,
+    schema: Option<String>,
+    key: Option<Vec<String>>,
+    no_key: bool,
+    columns: Option<Vec<String>>,
+    filter: Option<String>,
+    compactions: Compactions,
+    to: Bound,
+    retries: Option<usize>,
+    adopt: bool,
+    reload: bool,
+}
+
 pub async fn run(args: SyncArgs) -> Result<()> {
     let Some((destination, tables @ [_, ..])) = args.operands.split_last() else {
         return Err(Failure::WrongFlags("sync takes a table, and then a destination".to_owned()));
     };
-    let database = Database::new(destination).map_err(wrong_flags)?;
+    let mut database = Database::new(destination).map_err(wrong_flags)?;
+    if let Some(count) = args.connections {
+        database = database.with_connections(count.get());
+    }
     let ctx = session::context(&args.session, read::config())?;
-    let sources: Vec<_> =
-        tables.iter().map(|table| session::source(&args.session, table)).try_collect()?;
+    let resolver = session::resolver(&args.session)?;
+    let sources: Vec<_> = tables.iter().map(|table| resolver.source(table)).try_collect()?;
     check_targets_differ(&args, &sources, &database)?;
+    let is_alone = matches!(&sources[..], [only] if TablePattern::of(only).is_none());
 
     let monitor = Monitor::start(args.metrics.as_deref()).await?;
-    // A comparison changes nothing, so a signal may just end it.
-    let stop = (!args.verify).then(|| signals::stop_at_boundary(&ctx)).transpose()?;
-    let stop = stop.map(FutureExt::shared);
-    let is_alone = sources.len() == 1;
-    let mut tasks = Vec::new();
+    let flags = TableFlags::new(&args, &database, &monitor)?;
+    let mut sync = DatabaseSync::new(&database);
     for source in sources {
-        let (table, monitor, ctx) = (source.name().to_owned(), monitor.clone(), ctx.clone());
-        let sync = table_sync(&args, source, &database)?
-            .with_reports(monitor.commits_of(&table))
-            .with_idle_reports(monitor.idle_polls_of(&table));
-        let work = match &stop {
-            Some(stop) => deliver(sync.with_stop(stop.clone()), ctx, args.follow).boxed(),
-            None => verify(sync, ctx).boxed(),
+        let flags = flags.clone();
+        sync = match TablePattern::of(&source) {
+            Some(pattern) => sync.with_pattern(pattern, move |table| flags.sync_of(table)),
+            None => sync.with_table(flags.sync_of(source)),
         };
-        tasks.push(async move {
-            let outcome = tokio::spawn(work).await.unwrap_or_else(|error| {
-                Err(Failure::from_panic(error.try_into_panic().unwrap_or_else(|_| Box::new(()))))
-            });
-            let Err(failure) = outcome else { return Ok(()) };
-            monitor.note_failure(&table);
-            if is_alone {
-                return Err(failure);
-            }
-            // The others may go on for good.
-            failure.report();
-            Err(Failure::Error(table))
-        });
+    }
+    // A comparison changes nothing, so a signal may just end it.
+    if args.verify {
+        let outcomes = sync.verify(&ctx).await?.into_iter();
+        return conclude(outcomes.map(|outcome| print_verification(&outcome.result?)), is_alone);
     }
 
-    let count = tasks.len();
-    let mut failures = join_all(tasks).await.into_iter().filter_map(Result::err).collect_vec();
-    match failures.len() {
-        0 => Ok(()),
-        _ if is_alone => Err(failures.remove(0)),
-        failed => Err(Failure::Error(format!("{failed} of {count} tables failed"))),
+    if args.follow {
+        sync = sync.with_follow(args.poll_interval);
+    }
+    if args.atomic {
+        sync = sync.with_atomic();
+    }
+    let sync =
+        sync.with_stop(signals::stop_at_once(&ctx)?).with_failure_reports(move |tables, error| {
+            tables.iter().for_each(|table| monitor.note_failure(table));
+            Failure::from(error.clone()).report();
+        });
+    let outcomes = sync.run(&ctx).await?;
+    if is_alone {
+        return conclude(
+            outcomes.into_iter().map(|it| check_complete(it.result?, args.follow)),
+            true,
+        );
+    }
+    // Each error has been printed when it came.
+    let failed = |outcome: &&TableOutcome| match &outcome.result {
+        Ok(report) => check_complete(report.clone(), args.follow).map_err(Failure::report).is_err(),
+        Err(_) => true,
+    };
+    count_failures(outcomes.iter().filter(failed).count(), outcomes.len())
+}
+
+fn conclude(mut results: impl ExactSizeIterator<Item = Result<()>>, is_alone: bool) -> Result<()> {
+    if is_alone {
+        return results.next().unwrap_or(Ok(()));
+    }
+    let count = results.len();
+    count_failures(
+        results.filter_map(|result| result.map_err(Failure::report).err()).count(),
+        count,
+    )
+}
+
+fn count_failures(failed: usize, count: usize) -> Result<()> {
+    if failed == 0 {
+        Ok(())
+    } else {
+        Err(Failure::Error(format!("{failed} of {count} tables failed")))
     }
 }
 
-fn wrong_flags(error: datafusion_iceberg_changes::Error) -> Failure {
+fn wrong_flags(error: Error) -> Failure {
     Failure::WrongFlags(error.to_string())
 }
 
@@ -73,53 +115,86 @@ fn check_targets_differ(
     sources: &[TableSource],
     database: &Database,
 ) -> Result<()> {
-    for (one, other) in sources.iter().tuple_combinations() {
-        let (name, other_name) = (one.short_name()?, other.short_name()?);
-        if args.into.is_some() || database.is_same_name(&name, &other_name) {
+    let (patterns, tables): (Vec<_>, Vec<_>) =
+        sources.iter().partition(|source| TablePattern::of(source).is_some());
+    if args.into.is_some() && !patterns.is_empty() {
+        return Err(Failure::WrongFlags(
+            "--into names one replica; with a pattern, use --schema".to_owned(),
+        ));
+    }
+    let named: Vec<_> =
+        tables.iter().map(|table| table.short_name().map(|name| (table, name))).try_collect()?;
+    for ((one, name), (other, other_name)) in named.iter().tuple_combinations() {
+        if args.into.is_some() || database.is_same_name(name, other_name) {
             return Err(Failure::WrongFlags(format!(
                 "{} and {} would both be synced into `{}`; sync each by itself, with its own --into",
                 one.name(),
                 other.name(),
-                args.into.as_ref().unwrap_or(&name)
+                args.into.as_ref().unwrap_or(name)
             )));
         }
     }
     Ok(())
 }
 
-fn table_sync(args: &SyncArgs, source: TableSource, database: &Database) -> Result<TableSync> {
-    let mut sync = TableSync::new(source, database)
-        .with_to(read::bound(args.to.as_deref()))
-        .with_compactions(args.compactions);
-    if let Some(into) = &args.into {
-        sync = sync.with_into(into);
+impl TableFlags {
+    fn new(args: &SyncArgs, database: &Database, monitor: &Monitor) -> Result<Self> {
+        let names = |list: &Option<String>| {
+            list.as_deref().map(ChangesOptions::split_names).transpose().map_err(wrong_flags)
+        };
+        Ok(TableFlags {
+            database: database.clone(),
+            monitor: monitor.clone(),
+            into: args.into.clone(),
+            schema: args.schema.clone(),
+            key: names(&args.key)?,
+            no_key: args.no_key,
+            columns: names(&args.columns)?,
+            filter: args.filter.clone(),
+            compactions: args.compactions,
+            to: read::bound(args.to.as_deref()),
+            retries: args.retries,
+            adopt: args.adopt,
+            reload: args.reload,
+        })
     }
-    if let Some(key) = &args.key {
-        sync = sync.with_key(ChangesOptions::split_names(key).map_err(wrong_flags)?);
+
+    fn sync_of(&self, source: TableSource) -> TableSync {
+        let table = source.name().to_owned();
+        let mut sync = TableSync::new(source, &self.database)
+            .with_to(self.to.clone())
+            .with_compactions(self.compactions)
+            .with_reports(self.monitor.commits_of(&table))
+            .with_idle_reports(self.monitor.idle_polls_of(&table));
+        if let Some(into) = &self.into {
+            sync = sync.with_into(into);
+        }
+        if let Some(schema) = &self.schema {
+            sync = sync.with_schema(schema);
+        }
+        if let Some(key) = &self.key {
+            sync = sync.with_key(key);
+        }
+        if let Some(columns) = &self.columns {
+            sync = sync.with_columns(columns);
+        }
+        if let Some(filter) = &self.filter {
+            sync = sync.with_filter(filter);
+        }
+        if let Some(retries) = self.retries {
+            sync = sync.with_retries(retries);
+        }
+        if self.no_key {
+            sync = sync.without_key();
+        }
+        if self.adopt {
+            sync = sync.with_adopt();
+        }
+        if self.reload { sync.with_reload() } else { sync }
     }
-    if let Some(columns) = &args.columns {
-        sync = sync.with_columns(ChangesOptions::split_names(columns).map_err(wrong_flags)?);
-    }
-    if let Some(filter) = &args.filter {
-        sync = sync.with_filter(filter);
-    }
-    if let Some(retries) = args.retries {
-        sync = sync.with_retries(retries);
-    }
-    if args.no_key {
-        sync = sync.without_key();
-    }
-    if args.follow {
-        sync = sync.with_follow(args.poll_interval);
-    }
-    if args.adopt {
-        sync = sync.with_adopt();
-    }
-    Ok(if args.reload { sync.with_reload() } else { sync })
 }
 
-async fn deliver(sync: TableSync, ctx: SessionContext, follows: bool) -> Result<()> {
-    let report = sync.run(&ctx).await?;
+fn check_complete(report: SyncReport, follows: bool) -> Result<()> {
     if report.ending == Ending::Stopped && !follows {
         let target = report.target;
         return Err(Failure::Error(format!("stopped by a signal; `{target}` is as it was before")));
@@ -127,8 +202,7 @@ async fn deliver(sync: TableSync, ctx: SessionContext, follows: bool) -> Result<
     Ok(())
 }
 
-async fn verify(sync: TableSync, ctx: SessionContext) -> Result<()> {
-    let found = sync.verify(&ctx).await?;
+fn print_verification(found: &Verification) -> Result<()> {
     let state =
         found.snapshot_id.map_or("the empty table".to_owned(), |id| format!("snapshot {id}"));
     let (target, mut stdout) = (&found.target, std::io::stdout().lock());

@@ -1,5 +1,6 @@
 //! The flags of `sync` and `status`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,13 +13,22 @@ use crate::cli::args::{SessionArgs, duration, format};
 #[command(override_usage = "iceberg-changes sync [OPTIONS] <TABLE>... <DESTINATION>")]
 pub struct SyncArgs {
     // One list, since clap would refuse a flag between two, and quote the URL with its password.
-    /// Each table's folder, metadata file, URL or [CATALOG.]NAMESPACE.TABLE, and then
-    /// postgresql://USER@HOST/DATABASE or sqlite:///FILE
+    /// Each table's folder, metadata file, URL or [CATALOG.]NAMESPACE.TABLE, where * in TABLE stands
+    /// for any text, and then postgresql://USER@HOST/DATABASE or sqlite:///FILE
     #[arg(value_name = "TABLE|DESTINATION", required = true)]
     pub operands: Vec<String>,
     /// The replica's name [default: the table's]
     #[arg(long, value_name = "[SCHEMA.]NAME")]
     pub into: Option<String>,
+    /// The schema of the replicas, in PostgreSQL [default: the first of the search path]
+    #[arg(long, value_name = "NAME")]
+    pub schema: Option<String>,
+    /// Write all the replicas in one transaction, at versions that their tables had at one moment
+    #[arg(long)]
+    pub atomic: bool,
+    /// How many connections the tables share [default: 8]
+    #[arg(long, value_name = "N")]
+    pub connections: Option<NonZeroUsize>,
     /// The replica's primary key [default: the table's identifier fields, else none]
     #[arg(long, value_name = "A,B")]
     pub key: Option<String>,

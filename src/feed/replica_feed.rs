@@ -58,6 +58,12 @@ impl ReplicaFeed {
         Self(ChangeFeed { purpose, poll_interval: None, ..feed }).with_reload_first()
     }
 
+    /// Gives the rows in this schema, in place of that of `to`.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn in_schema(self, schema_id: i32) -> Self {
+        Self(ChangeFeed { purpose: Purpose::Replica { schema_id: Some(schema_id) }, ..self.0 })
+    }
+
     /// As [`ChangeFeed::stream`].
     pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
         self.0.stream(ctx)

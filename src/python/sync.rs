@@ -1,30 +1,34 @@
 //! A replica in a database.
 
-use datafusion_iceberg_changes::{CommitReport, Database, Result, TableSync};
+use datafusion_iceberg_changes::{
+    CommitReport, Compactions, Database, DatabaseSync, Result, TablePattern, TableSource, TableSync,
+};
 use pyo3::prelude::*;
 
 use crate::engine::wait;
+use crate::errors::invalid;
 use crate::session::Session;
 use crate::table::{Names, Table, poll_interval};
 
-/// The table, and where its replica is.
-#[derive(FromPyObject)]
-pub struct Replica {
-    table: Table,
-    destination: String,
+/// Where replicas are.
+#[derive(Clone, FromPyObject)]
+pub struct Destination {
+    url: String,
     into: Option<String>,
+    schema: Option<String>,
     retries: usize,
 }
 
-impl Replica {
-    fn into_sync(self, session: &Session) -> Result<TableSync> {
-        let database = Database::new(&self.destination)?;
-        let sync =
-            TableSync::new(self.table.source(session)?, &database).with_retries(self.retries);
-        Ok(match self.into {
-            Some(name) => sync.with_into(name),
+impl Destination {
+    fn sync_of(&self, table: TableSource, database: &Database) -> TableSync {
+        let mut sync = TableSync::new(table, database).with_retries(self.retries);
+        if let Some(name) = &self.into {
+            sync = sync.with_into(name);
+        }
+        match &self.schema {
+            Some(schema) => sync.with_schema(schema),
             None => sync,
-        })
+        }
     }
 }
 
@@ -40,31 +44,45 @@ pub struct SyncOptions {
     poll_interval: Option<f64>,
     adopt: bool,
     reload: bool,
+    atomic: bool,
+    connections: Option<usize>,
 }
 
 impl SyncOptions {
-    fn apply(self, sync: TableSync) -> Result<TableSync> {
-        let mut sync =
-            sync.with_to(self.end.as_deref()).with_compactions(self.compactions.parse()?);
-        if let Some(key) = self.key {
-            sync = sync.with_key(key.split()?);
-        }
-        if self.no_key {
-            sync = sync.without_key();
-        }
-        if let Some(columns) = self.columns {
-            sync = sync.with_columns(columns.split()?);
-        }
-        if let Some(filter) = self.filter {
-            sync = sync.with_filter(filter);
-        }
-        if let Some(seconds) = self.poll_interval {
-            sync = sync.with_follow(poll_interval(seconds)?);
-        }
-        if self.adopt {
-            sync = sync.with_adopt();
-        }
-        Ok(if self.reload { sync.with_reload() } else { sync })
+    /// What gives each table the options that are its own.
+    fn for_tables(self) -> Result<impl Fn(TableSync) -> TableSync + Clone + Send + 'static> {
+        let SyncOptions { end, key, no_key, columns, filter, compactions, adopt, reload, .. } =
+            self;
+        let (key, columns) =
+            (key.map(Names::split).transpose()?, columns.map(Names::split).transpose()?);
+        let compactions: Compactions = compactions.parse()?;
+        Ok(move |sync: TableSync| {
+            let mut sync = sync.with_to(end.as_deref()).with_compactions(compactions);
+            if let Some(key) = &key {
+                sync = sync.with_key(key);
+            }
+            if no_key {
+                sync = sync.without_key();
+            }
+            if let Some(columns) = &columns {
+                sync = sync.with_columns(columns);
+            }
+            if let Some(filter) = &filter {
+                sync = sync.with_filter(filter);
+            }
+            if adopt {
+                sync = sync.with_adopt();
+            }
+            if reload { sync.with_reload() } else { sync }
+        })
+    }
+}
+
+fn log_commits_of(table: String) -> impl FnMut(&CommitReport) + Send + 'static {
+    move |commit| {
+        let CommitReport { steps, rows, elapsed, lag, .. } = commit;
+        let snapshot_id = commit.cursor.snapshot_id;
+        tracing::info!(snapshot_id, steps, rows, ?elapsed, ?lag, %table, "committed");
     }
 }
 
@@ -77,33 +95,56 @@ pub struct Synced {
     rows: u64,
 }
 
+/// Returns whether any of `tables` was a pattern, and the reports. The first failure is raised once
+/// all tables have ended.
 #[pyfunction]
 pub fn sync(
     py: Python<'_>,
     session: &Session,
-    replica: Replica,
+    tables: Vec<Table>,
+    destination: Destination,
     options: SyncOptions,
-) -> PyResult<Synced> {
-    let log = |commit: &CommitReport| {
-        let CommitReport { steps, rows, elapsed, lag, .. } = commit;
-        tracing::info!(
-            snapshot_id = commit.cursor.snapshot_id,
-            steps,
-            rows,
-            ?elapsed,
-            ?lag,
-            "committed"
-        );
-    };
+) -> PyResult<(bool, Vec<Synced>)> {
     wait(py, async {
-        let sync = options.apply(replica.into_sync(session)?)?.with_reports(log);
-        let report = sync.run(session.ctx.get()?).await?;
-        Ok(Synced {
-            target: report.target,
-            snapshot_id: report.snapshot_id,
-            transactions: report.transactions,
-            rows: report.rows,
-        })
+        let mut database = Database::new(&destination.url)?;
+        if let Some(count) = options.connections {
+            database = database.with_connections(count);
+        }
+        let mut sync = DatabaseSync::new(&database);
+        if let Some(seconds) = options.poll_interval {
+            sync = sync.with_follow(poll_interval(seconds)?);
+        }
+        if options.atomic {
+            sync = sync.with_atomic();
+        }
+        let sources = tables.into_iter().map(|table| table.source(session));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        let has_pattern = sources.iter().any(|source| TablePattern::of(source).is_some());
+        if destination.into.is_some() && (has_pattern || sources.len() > 1) {
+            return Err(invalid("`into` names one replica; for several tables, use `schema`"));
+        }
+        let with_options = options.for_tables()?;
+        let sync_of = move |table: TableSource| {
+            let log = log_commits_of(table.name().to_owned());
+            with_options(destination.sync_of(table, &database)).with_reports(log)
+        };
+        for source in sources {
+            sync = match TablePattern::of(&source) {
+                Some(pattern) => sync.with_pattern(pattern, sync_of.clone()),
+                None => sync.with_table(sync_of(source)),
+            };
+        }
+        let mut reports = Vec::new();
+        for outcome in sync.run(session.ctx.get()?).await? {
+            let report = outcome.result?;
+            reports.push(Synced {
+                target: report.target,
+                snapshot_id: report.snapshot_id,
+                transactions: report.transactions,
+                rows: report.rows,
+            });
+        }
+        Ok((has_pattern, reports))
     })
 }
 
@@ -118,9 +159,15 @@ pub struct Verified {
 }
 
 #[pyfunction]
-pub fn verify(py: Python<'_>, session: &Session, replica: Replica) -> PyResult<Verified> {
+pub fn verify(
+    py: Python<'_>,
+    session: &Session,
+    table: Table,
+    destination: Destination,
+) -> PyResult<Verified> {
     wait(py, async {
-        let found = replica.into_sync(session)?.verify(session.ctx.get()?).await?;
+        let sync = destination.sync_of(table.source(session)?, &Database::new(&destination.url)?);
+        let found = sync.verify(session.ctx.get()?).await?;
         Ok(Verified {
             target: found.target,
             snapshot_id: found.snapshot_id,

@@ -171,7 +171,7 @@ fn await_earlier_command(path: &Path) -> io::Result<()> {
     };
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
-            tracing::warn!("waiting for an earlier --exec command to close {}", path.display());
+            tracing::warn!("waiting for an earlier command to close {}", path.display());
             file.lock()
         }
         outcome => Ok(outcome?),

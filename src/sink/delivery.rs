@@ -56,6 +56,18 @@ pub struct CommitReport {
     pub lag: Duration,
 }
 
+impl CommitReport {
+    /// For a commit that has just been made, after which no step is known.
+    pub(super) fn new(cursor: Cursor, steps: usize, rows: u64, started: Instant) -> Self {
+        let written_at =
+            u64::try_from(cursor.timestamp_ms).ok().filter(|_| cursor.snapshot_id.is_some());
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let lag =
+            written_at.map_or(Duration::ZERO, |ms| now.saturating_sub(Duration::from_millis(ms)));
+        CommitReport { cursor, steps, rows, steps_left: 0, elapsed: started.elapsed(), lag }
+    }
+}
+
 /// What the sink has been given since its last commit.
 struct Transaction {
     started: Instant,
@@ -288,17 +300,9 @@ impl Delivery {
         let Some(open) = &self.transaction else { return Ok(()) };
         let cursor = open.end.clone().ok_or_else(|| Error::bug("a step did not end"))?;
         sink.commit(self.committed.as_ref(), &cursor).await?;
-        let written_at =
-            u64::try_from(cursor.timestamp_ms).ok().filter(|_| cursor.snapshot_id.is_some());
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let report = CommitReport {
-            steps: open.steps,
-            rows: open.rows,
             steps_left: open.steps_left,
-            elapsed: open.started.elapsed(),
-            lag: written_at
-                .map_or(Duration::ZERO, |ms| now.saturating_sub(Duration::from_millis(ms))),
-            cursor,
+            ..CommitReport::new(cursor, open.steps, open.rows, open.started)
         };
         (self.report)(&report);
         self.feed.first_ordinal = self.feed.first_ordinal.wrapping_add(report.steps as i32);

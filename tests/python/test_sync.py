@@ -45,6 +45,24 @@ def test_each_option_takes_effect(orders: Table, catalog: Catalog) -> None:
     assert ic.sync(moved, REPLICA, into="some", adopt=True).snapshot_id == head(moved)
 
 
+def test_a_list_or_a_pattern_gives_a_report_for_each_table(orders: Table, catalog: Catalog) -> None:
+    returns = catalog.create_table("shop.returns", order_rows().schema)
+    returns.append(order_rows((7, "SE", 70)))
+    reports = ic.sync([orders, returns], REPLICA, key="id", atomic=True, connections=2, schema="main")
+    assert [(report.target, report.rows) for report in reports] == [("orders", 2), ("returns", 1)]
+    returns.append(order_rows((8, "SE", 80)))
+    where: dict[str, Any] = {"catalog": "prod", "storage_options": {"uri": catalog.properties["uri"]}}
+    assert [report.rows for report in ic.sync(["shop.*"], REPLICA, key="id", **where)] == [0, 1]
+    with pytest.raises(ic.InvalidRequest, match="one replica"):
+        ic.sync("shop.*", REPLICA, into="all", **where)
+
+    orders.append(order_rows((1, "SE", 10)))
+    returns.append(order_rows((9, "SE", 90)))
+    with pytest.raises(ic.DestinationError, match="duplicate"):
+        ic.sync([orders, returns], REPLICA, key="id")
+    assert query("SELECT count(*) FROM returns") == [(3,)]
+
+
 def test_a_static_table_is_named_after_its_folder(orders: Table) -> None:
     assert ic.sync(StaticTable.from_metadata(orders.metadata_location), REPLICA).target == "orders"
     orders.delete("id = 1")

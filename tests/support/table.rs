@@ -382,6 +382,11 @@ impl TestTable {
         self.publish();
     }
 
+    /// Sets the clock, so that several tables can share one.
+    pub fn set_clock(&mut self, time_ms: i64) {
+        self.clock_ms = time_ms;
+    }
+
     /// Publishes the metadata as `edit` changes it. The next change forgets the edit.
     pub fn publish_edited(&mut self, edit: impl FnOnce(&mut Value)) {
         let mut metadata = self.metadata();

@@ -18,7 +18,5 @@ mod sigv4;
 mod sql;
 
 pub use lake::LakeCatalog;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use sql::{Address, DatabaseKind, is_lasting};
 #[cfg(feature = "rest-catalog")]
 pub(super) use {rest::renewed_stores, settings::Settings};

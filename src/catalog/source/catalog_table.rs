@@ -24,6 +24,10 @@ impl CatalogTable {
         CatalogTable { catalog, ident, advice, last: Mutex::default() }
     }
 
+    pub fn catalog(&self) -> &CatalogRef {
+        &self.catalog
+    }
+
     pub fn ident(&self) -> &TableIdent {
         &self.ident
     }

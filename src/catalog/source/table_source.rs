@@ -128,6 +128,18 @@ impl TableSource {
         self
     }
 
+    pub(super) fn in_catalog(&self) -> Option<(&CatalogRef, &TableIdent)> {
+        match &*self.origin {
+            Origin::Catalog(table) => Some((table.catalog(), table.ident())),
+            _ => None,
+        }
+    }
+
+    /// Another table of its `catalog`.
+    pub(super) fn beside(&self, catalog: CatalogRef, table: TableIdent) -> Self {
+        Self { catalog_name: self.catalog_name.clone(), ..Self::catalog(catalog, table) }
+    }
+
     /// Sets the name used in errors and plans.
     pub fn with_name(mut self, name: impl Into<String>) -> Self {
         self.name = name.into();

@@ -1,28 +1,24 @@
-//! Keeps a table of PostgreSQL or SQLite equal to an Iceberg table.
+//! Keeps tables of PostgreSQL or SQLite equal to Iceberg tables.
 //!
-//! The SQL that applies a step is shared. A new kind of database is a file with an `Engine`, and
-//! an arm in `address.rs`.
+//! `run` decides when which replicas are written together, `write` is one transaction, and
+//! `replica` has their columns and rows. A new kind of database is a folder with a `Connection`,
+//! and an arm in `pool.rs`.
 
-mod address;
-#[cfg(feature = "postgres")]
-mod binary_copy;
-mod engine;
-mod layout;
-mod migration;
+// Each database uses only a part of what they share.
+#![cfg_attr(not(all(feature = "postgres", feature = "sqlite")), allow(dead_code, unused_imports))]
+
+mod connection;
+mod pool;
 mod position;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod replica;
-mod row_hash;
-mod rows;
+mod run;
 #[cfg(feature = "sqlite")]
 mod sqlite;
-mod step_writer;
-mod table_sync;
-mod target;
-mod text;
 mod verify;
+mod write;
 
-pub use address::{Database, ReplicaStatus};
-pub use table_sync::{SyncReport, TableSync};
+pub use pool::{Database, ReplicaStatus};
+pub use run::{DatabaseSync, SyncReport, TableOutcome, TableSync};
 pub use verify::Verification;

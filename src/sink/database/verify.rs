@@ -4,12 +4,9 @@ use datafusion::prelude::SessionContext;
 use futures::TryStreamExt;
 use itertools::Itertools;
 
-use super::engine::Engine;
-use super::layout::Column;
+use super::connection::{Connection, SqlDialect, number};
 use super::position::{Position, Request};
-use super::rows::{Rows, shown};
-use super::step_writer::rows_on;
-use super::target::{Target, name_list, quoted};
+use super::replica::{Column, Rows, Target, events_with, quoted, shown};
 use crate::catalog::TableSource;
 use crate::feed::{ChangeFeed, FeedEvent, ReplicaFeed, is_of_table};
 use crate::model::{Error, Result};
@@ -42,20 +39,20 @@ impl Verification {
 /// The position and the rows are read in one transaction, so a sync may run meanwhile.
 pub(super) async fn verify(
     ctx: &SessionContext,
-    engine: &mut dyn Engine,
+    connection: &mut dyn Connection,
     target: &Target,
     source: TableSource,
     asked: &Request,
     retries: usize,
 ) -> Result<Verification> {
-    engine.begin_reading().await?;
-    let Some(position) = Position::read(engine, target).await? else {
-        return Err(Error::invalid(format!("the database has no replica `{target}` to verify")));
-    };
+    let missing = || Error::invalid(format!("the database has no replica `{target}` to verify"));
+    Position::read(connection, target).await?.ok_or_else(missing)?;
+    connection.begin_reading(target).await?;
+    let position = Position::read(connection, target).await?.ok_or_else(missing)?;
     check_comparable(ctx, target, &source, asked, &position).await?;
-    let columns = position.layout.all();
+    let columns = position.schema.all();
     let columns = columns.into_iter().filter(|column| !column.is_row_hash()).collect_vec();
-    let expected = engine.create_staging("_iceberg_changes_expected", &columns, &[]).await?;
+    let expected = connection.create_staging(&columns, &[]).await?;
     let snapshot_id = position.cursor.snapshot_id;
     if snapshot_id.is_some() {
         let mut feed = ChangeFeed::new(source, position.request.options());
@@ -66,16 +63,16 @@ pub(super) async fn verify(
             match event {
                 FeedEvent::Begin(step) => fields = step.columns,
                 FeedEvent::Rows(events) => {
-                    let Some(rows) = rows_on("after", &events)? else { continue };
-                    let rows = Rows::new(&rows, &fields, &columns, &position.layout.key)?;
-                    engine.insert(&expected, &rows).await?;
+                    let Some((_, rows)) = events_with("after", &events)? else { continue };
+                    let rows = Rows::new(&rows, &fields, &columns, &position.schema.key)?;
+                    connection.insert(&expected, rows).await?;
                 }
                 _ => {}
             }
         }
     }
 
-    let statement = differences(&columns, &expected, &target.sql(), engine.literal_function());
+    let statement = differences(&columns, &expected, &target.sql(), connection.dialect());
     let mut verification = Verification {
         target: target.to_string(),
         snapshot_id,
@@ -83,12 +80,11 @@ pub(super) async fn verify(
         extra_rows: 0,
         examples: Vec::new(),
     };
-    for row in engine.query(&statement, &[]).await? {
+    for row in connection.query(&statement, &[]).await? {
         let [missing, extra, surplus, values @ ..] = row.as_slice() else {
             return Err(Error::bug("a difference has no counts"));
         };
-        let count = |text: &str| text.parse().map_err(|_| Error::bug("a count is no number"));
-        (verification.missing_rows, verification.extra_rows) = (count(missing)?, count(extra)?);
+        (verification.missing_rows, verification.extra_rows) = (number(missing)?, number(extra)?);
         let values =
             columns.iter().zip(values).map(|(column, value)| shown(column, value)).join(", ");
         verification.examples.push(match surplus.strip_prefix('-') {
@@ -96,6 +92,7 @@ pub(super) async fn verify(
             None => format!("extra {surplus}: {values}"),
         });
     }
+    connection.commit().await?;
     Ok(verification)
 }
 
@@ -128,22 +125,29 @@ async fn check_comparable(
 }
 
 /// The first rows that the two tables hold unequally often, each after the totals and its surplus.
-fn differences(columns: &[&Column], expected: &str, replica: &str, literal: &str) -> String {
-    const SURPLUS: &str = "_iceberg_changes_surplus";
-    let names = name_list(columns);
+fn differences(columns: &[&Column], expected: &str, replica: &str, dialect: &SqlDialect) -> String {
+    let numbered = || columns.iter().zip(0..);
+    let exact = |(column, at): (&&Column, usize)| {
+        format!("{} AS c{at}", (dialect.exact)(&column.kind, quoted(&column.name)))
+    };
+    let exact = numbered().map(exact).join(", ");
+    let names = numbered().map(|(_, at)| format!("c{at}")).join(", ");
     let values =
-        columns.iter().map(|column| format!("{literal}({})", quoted(&column.name))).join(", ");
+        numbered().map(|(_, at)| format!("{}(c{at})", dialect.literal_function)).join(", ");
     let total = |sign: &str| {
-        let part = format!("CASE WHEN {SURPLUS} {sign} 0 THEN abs({SURPLUS}) ELSE 0 END");
-        format!("CAST(sum({part}) OVER () AS text)")
+        format!(
+            "CAST(sum(CASE WHEN surplus {sign} 0 THEN abs(surplus) ELSE 0 END) OVER () AS text)"
+        )
     };
     let (missing, extra) = (total("<"), total(">"));
+    // No level names a column twice, since PostgreSQL selects at most 1,664 values.
     format!(
-        "SELECT {missing}, {extra}, CAST({SURPLUS} AS text), {values} FROM (\
-            SELECT {names}, sum({SURPLUS}) AS {SURPLUS} FROM (\
-                SELECT {names}, -1 AS {SURPLUS} FROM {expected} \
-                UNION ALL SELECT {names}, 1 FROM {replica}\
-            ) sides GROUP BY {names}\
-         ) counted WHERE {SURPLUS} != 0 ORDER BY {names} LIMIT {MOST_EXAMPLES}"
+        "SELECT missing, extra, CAST(surplus AS text), {values} FROM (\
+            SELECT {missing} AS missing, {extra} AS extra, surplus, {names} FROM (\
+                SELECT {names}, sum(side) AS surplus FROM (\
+                    SELECT {exact}, -1 AS side FROM {expected} UNION ALL SELECT {exact}, 1 FROM {replica}\
+                ) sides GROUP BY {names}\
+            ) counted WHERE surplus != 0 ORDER BY {names} LIMIT {MOST_EXAMPLES}\
+         ) examples"
     )
 }

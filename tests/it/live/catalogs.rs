@@ -2,8 +2,6 @@
 
 use itertools::Itertools;
 use serde_json::{Value, json};
-use sqlx::ConnectOptions;
-use sqlx::sqlite::SqliteConnectOptions;
 
 use super::command::Home;
 use super::mock::{Fault, Response, Server};
@@ -12,12 +10,8 @@ use crate::harness::fixture;
 use crate::support::TestTable;
 
 fn in_sqlite(home: &Home, statements: &str) {
-    let file =
-        SqliteConnectOptions::new().filename(home.path("catalog.db")).create_if_missing(true);
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let mut connection = file.connect().await.unwrap();
-        sqlx::raw_sql(statements).execute(&mut connection).await.unwrap();
-    });
+    let connection = rusqlite::Connection::open(home.path("catalog.db")).unwrap();
+    connection.execute_batch(statements).unwrap();
 }
 
 /// Makes `catalog.db`, with `table` as `prod.shop.orders` and `prod.shop.eu.orders`.

@@ -1,12 +1,14 @@
 //! An empty database, and the command pointed at it.
 
 use itertools::Itertools;
-use sqlx::postgres::PgConnection;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
-use sqlx::{ColumnIndex, ConnectOptions, Connection, Decode, Executor, Row};
+use rusqlite::fallible_iterator::FallibleIterator;
+use rusqlite::types::ValueRef;
+use tokio_postgres::{NoTls, SimpleQueryMessage};
 
 use crate::live::command::{Done, Home, Running};
 use crate::support::{TestTable, lines};
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub struct Db {
     pub home: Home,
@@ -33,22 +35,23 @@ impl Db {
         self.url.starts_with("postgres")
     }
 
-    /// A sorted line for each row, with a space between its values.
-    pub fn try_sql(&self, sql: &str) -> sqlx::Result<Vec<String>> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async {
-            if self.is_postgres() {
-                let mut connection = PgConnection::connect(&self.url).await?;
-                let rows = connection.fetch_all(sql).await?;
-                connection.close().await?;
-                return Ok(rows.iter().map(line).sorted().collect());
-            }
-            let file = SqliteConnectOptions::new().filename(self.home.path("replica.db"));
-            let mut connection: SqliteConnection = file.create_if_missing(true).connect().await?;
-            let rows = connection.fetch_all(sql).await?;
-            connection.close().await?;
-            Ok(rows.iter().map(line).sorted().collect())
-        })
+    /// A connection that stays open.
+    pub fn try_connect(&self) -> Outcome<Client> {
+        if !self.is_postgres() {
+            return Ok(Client::Sqlite(rusqlite::Connection::open(self.home.path("replica.db"))?));
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (client, socket) = runtime.block_on(tokio_postgres::connect(&self.url, NoTls))?;
+        runtime.spawn(socket);
+        Ok(Client::Postgres(client, runtime))
+    }
+
+    pub fn connect(&self) -> Client {
+        self.try_connect().unwrap()
+    }
+
+    pub fn try_sql(&self, sql: &str) -> Outcome<Vec<String>> {
+        self.try_connect()?.try_sql(sql)
     }
 
     #[track_caller]
@@ -107,13 +110,51 @@ pub fn state(table: &TestTable) -> Vec<String> {
     lines(&[table.scan()]).into_iter().sorted().collect()
 }
 
-fn line<R: Row>(row: &R) -> String
-where
-    usize: ColumnIndex<R>,
-    String: for<'r> Decode<'r, R::Database>,
-{
-    let value = |at| row.try_get_unchecked::<Option<String>, _>(at).unwrap();
-    (0..row.len()).map(|at| value(at).unwrap_or("NULL".to_owned())).join(" ")
+pub enum Client {
+    Sqlite(rusqlite::Connection),
+    Postgres(tokio_postgres::Client, tokio::runtime::Runtime),
+}
+
+impl Client {
+    /// A sorted line for each row, with a space between its values.
+    pub fn try_sql(&self, sql: &str) -> Outcome<Vec<String>> {
+        let mut lines = Vec::new();
+        match self {
+            Client::Postgres(client, runtime) => {
+                for message in runtime.block_on(client.simple_query(sql))? {
+                    if let SimpleQueryMessage::Row(row) = message {
+                        lines
+                            .push((0..row.len()).map(|at| row.get(at).unwrap_or("NULL")).join(" "));
+                    }
+                }
+            }
+            Client::Sqlite(connection) => {
+                let mut statements = rusqlite::Batch::new(connection, sql);
+                while let Some(mut statement) = statements.next()? {
+                    let (width, mut rows) = (statement.column_count(), statement.raw_query());
+                    while let Some(row) = rows.next()? {
+                        lines.push((0..width).map(|at| text(row.get_ref_unwrap(at))).join(" "));
+                    }
+                }
+            }
+        }
+        lines.sort();
+        Ok(lines)
+    }
+
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> Vec<String> {
+        self.try_sql(sql).unwrap()
+    }
+}
+
+fn text(value: ValueRef) -> String {
+    match value {
+        ValueRef::Null => "NULL".to_owned(),
+        ValueRef::Integer(number) => number.to_string(),
+        ValueRef::Real(number) => number.to_string(),
+        ValueRef::Text(bytes) | ValueRef::Blob(bytes) => String::from_utf8_lossy(bytes).into(),
+    }
 }
 
 /// Three orders, with the ids 0 to 2.

@@ -21,10 +21,15 @@ macro_rules! on_both_databases {
     };
 }
 
+mod constraints;
 mod db;
 mod debezium;
 mod kills;
+mod namespaces;
 mod operating;
+mod postgres;
+mod released;
 mod rows;
 mod schemas;
+mod shop;
 mod types;

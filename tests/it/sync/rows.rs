@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use iceberg::spec::PrimitiveType::{Int, Long};
+use iceberg::spec::PrimitiveType::{Double, Int, Long};
 use iceberg::spec::Schema;
 use serde_json::json;
 
 use super::db::{Db, add, three_orders};
-use crate::harness::{fixture, fixtures};
+use crate::harness::fixture;
 use crate::support::{Mode, Scope, TestTable, orders, primitive_schema};
 
 on_both_databases!(
@@ -21,6 +21,8 @@ on_both_databases!(
     an_expired_position_and_a_new_table_are_repaired,
     other_options_need_a_reload,
     verify_shows_the_differences,
+    a_key_changes_its_sign_of_zero,
+    a_wide_replica_is_reloaded_and_verified,
 );
 
 const KEY: &[&str] = &["--key=id"];
@@ -221,19 +223,26 @@ fn verify_shows_the_differences(db: &Db) {
     db.assert_equals(&table);
 }
 
-#[test]
-fn a_position_of_version_1_is_still_read() {
-    let (db, table) = (Db::sqlite(), fixture("all_types"));
-    fs::copy(fixtures().join("../positions/version-1.db"), db.home.path("replica.db")).unwrap();
-    for (name, flags) in [("keyless", &[][..]), ("keyed", KEY)] {
-        let sync = |more: &[&str]| {
-            db.home.run(&[&["sync", &table, &db.url, "--into", name], flags, more].concat())
-        };
-        sync(&["--verify"]).text();
-        let log = sync(&["--adopt"]).stderr;
-        assert!(log.contains("delivered") && !log.contains("WARN"), "{log}");
-        sync(&["--verify"]).text();
+fn a_key_changes_its_sign_of_zero(db: &Db) {
+    let mut table = TestTable::new(2, primitive_schema([("id", Double), ("amount", Int)]));
+    let positive = table.append(&table.batch(json!([[0.0, 1]])));
+    db.sync(table.path(), KEY).text();
+    super::shop::set(&mut table, json!([[-0.0, 1]]));
+    db.sync(table.path(), KEY).text();
+    assert_eq!(db.sql("SELECT id FROM t"), ["-0"]);
+    table.rollback(positive);
+    db.sync(table.path(), &["--key=id", "--reload"]).text();
+    assert_eq!(db.sql("SELECT id FROM t"), ["0"]);
+    db.sql(if db.is_postgres() { "UPDATE t SET id = '-0'" } else { "UPDATE t SET id = -0.0" });
+    db.sync(table.path(), &["--verify"]).fails(1, "1 missing and 1 extra");
+}
+
+fn a_wide_replica_is_reloaded_and_verified(db: &Db) {
+    let names: Vec<_> = (0..1200).map(|at| format!("c{at}")).collect();
+    let mut table =
+        TestTable::new(2, primitive_schema(names.iter().map(|name| (name.as_str(), Int))));
+    table.append(&table.generate(0..2, &["i"]));
+    for more in ["--adopt", "--reload", "--verify"] {
+        db.sync(table.path(), &["--key=c0", more]).text();
     }
-    db.sql("UPDATE _iceberg_changes SET version = 2");
-    db.home.run(&["sync", &table, &db.url, "--into=keyed"]).fails(1, "version 2");
 }

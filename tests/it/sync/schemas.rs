@@ -13,6 +13,7 @@ on_both_databases!(
     a_column_that_is_added_again_has_its_default,
     nested_values_follow_their_fields,
     a_view_blocks_a_drop,
+    a_new_column_in_the_name_mapping_reloads,
     a_new_key_keeps_the_users_columns_and_a_drop_takes_its_index,
     names_stay_text_and_clashes_are_refused,
 );
@@ -90,6 +91,18 @@ fn nested_values_follow_their_fields(db: &Db) {
         assert_eq!(db.sql("SELECT count(*) FROM t"), ["0"]);
         db.sql("DROP TABLE t");
     }
+}
+
+fn a_new_column_in_the_name_mapping_reloads(db: &Db) {
+    let mut table = three_orders();
+    db.catch_up(&table, KEY);
+    table.add_column("note", PrimitiveType::String);
+    let mapping = json!([{ "field-id": table.schema().highest_field_id(), "names": ["note"] }]);
+    table.publish_edited(|metadata| {
+        metadata["properties"] = json!({ "schema.name-mapping.default": mapping.to_string() });
+    });
+    db.reload(&table, KEY, "name mapping");
+    db.assert_equals(&table);
 }
 
 fn a_view_blocks_a_drop(db: &Db) {

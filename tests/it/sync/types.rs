@@ -29,7 +29,7 @@ fn cases() -> Vec<Case> {
         same(Long, json!(i64::MAX), "9223372036854775807"),
         same(Float, json!(1.5), "1.5"),
         same(Double, json!("NaN"), "NaN"),
-        Case(Double, json!("-inf"), "-Infinity", "-Inf"),
+        Case(Double, json!("-inf"), "-Infinity", "-inf"),
         decimal(38, 0, "-99999999999999999999999999999999999999"),
         decimal(38, 37, "9.9999999999999999999999999999999999999"),
         decimal(38, 38, "0.00000000000000000000000000000000000001"),

@@ -2,15 +2,13 @@
 
 use std::collections::HashMap;
 
-use parking_lot::Mutex;
-use sqlx::postgres::{PgConnectOptions, PgConnection};
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{Column, ColumnIndex, ConnectOptions, Connection, Decode, Row, Type};
+use tokio::sync::Mutex;
 
-use super::failure::{DatabaseKind, is_lasting};
-use super::uri::Address;
 use crate::catalog::client::settings::Settings;
-use crate::model::{Error, Result};
+use crate::driver::{
+    Address, DriverError, PostgresClient, PostgresServer, SqliteFile, bound_statement,
+};
+use crate::model::{Result, blocking};
 
 /// The text values of a row that are not NULL, by column name in lower case.
 pub(super) type TextRow = HashMap<String, String>;
@@ -18,23 +16,34 @@ pub(super) type TextRow = HashMap<String, String>;
 pub(super) struct Database {
     settings: Settings,
     address: Address,
-    /// The Postgres connection, between queries. A query that is dropped takes it along.
-    idle: Mutex<Option<PgConnection>>,
+    /// The one connection to Postgres, between queries. A query that is dropped takes it along.
+    idle: Mutex<Option<PostgresClient>>,
 }
 
 impl Database {
     pub fn new(settings: Settings) -> Result<Self> {
         let address = Address::parse(settings.required("uri")?, &settings.properties);
-        let address = address.map_err(|problem| settings.refused(problem))?;
+        let address =
+            address.map_err(|problem| settings.refused(format!("`uri` is unusable: {problem}")))?;
         Ok(Database { settings, address, idle: Mutex::default() })
     }
 
     pub async fn select(&self, query: &str, parameters: &[&str]) -> Result<Vec<TextRow>> {
         let rows = match &self.address {
-            Address::Sqlite(options) => select_in_sqlite(options, query, parameters).await,
-            Address::Postgres(options) => self.select_in_postgres(options, query, parameters).await,
+            Address::Sqlite(file) => {
+                let (file, query) = (file.clone(), query.to_owned());
+                let parameters: Vec<_> = parameters.iter().map(ToString::to_string).collect();
+                blocking(move || Ok(select_in_sqlite(&file, &query, &parameters))).await?
+            }
+            Address::Postgres(server) => self.select_in_postgres(server, query, parameters).await,
         };
-        rows.map_err(|error| self.failed(error))
+        rows.map_err(|error| {
+            if error.is_lasting() {
+                self.settings.refused(&error).caused_by(error)
+            } else {
+                self.settings.transient(&error).caused_by(error)
+            }
+        })
     }
 
     /// The values of a query of one column.
@@ -49,66 +58,50 @@ impl Database {
 
     async fn select_in_postgres(
         &self,
-        options: &PgConnectOptions,
+        server: &PostgresServer,
         query: &str,
         parameters: &[&str],
-    ) -> sqlx::Result<Vec<TextRow>> {
-        let idle = self.idle.lock().take();
+    ) -> Result<Vec<TextRow>, DriverError> {
+        let mut idle = self.idle.lock().await;
+        let mut answered = None;
         // The server may have closed it meanwhile.
-        if let Some(idle) = idle
-            && let Ok(rows) = self.select_on(idle, query, parameters).await
-        {
-            return Ok(rows);
+        if let Some(client) = idle.take() {
+            answered = client.select(query, parameters).await.ok().zip(Some(client));
         }
-        self.select_on(options.connect().await?, query, parameters).await
-    }
-
-    async fn select_on(
-        &self,
-        mut connection: PgConnection,
-        query: &str,
-        parameters: &[&str],
-    ) -> sqlx::Result<Vec<TextRow>> {
-        let query = parameters.iter().fold(sqlx::query(query), |query, value| query.bind(*value));
-        let rows = query.fetch_all(&mut connection).await?;
-        *self.idle.lock() = Some(connection);
-        Ok(rows.iter().map(text_row).collect())
-    }
-
-    fn failed(&self, error: sqlx::Error) -> Error {
-        let kind = match self.address {
-            Address::Postgres(_) => DatabaseKind::Postgres,
-            Address::Sqlite(_) => DatabaseKind::Sqlite,
+        let (rows, client) = match answered {
+            Some(answered) => answered,
+            None => {
+                let client = server.connect().await?;
+                (client.select(query, parameters).await?, client)
+            }
         };
-        if is_lasting(kind, &error) {
-            self.settings.refused(&error).caused_by(error)
-        } else {
-            self.settings.transient(&error).caused_by(error)
-        }
+        *idle = Some(client);
+        let text_row = |row: &tokio_postgres::Row| {
+            let names = row.columns().iter().map(|column| column.name());
+            text_row(names, |at| row.try_get(at).ok())
+        };
+        Ok(rows.iter().map(text_row).collect())
     }
 }
 
 /// Opens the file for each query, so that one that was put in its place is seen.
-async fn select_in_sqlite(
-    options: &SqliteConnectOptions,
+fn select_in_sqlite(
+    file: &SqliteFile,
     query: &str,
-    parameters: &[&str],
-) -> sqlx::Result<Vec<TextRow>> {
-    let mut connection = options.connect().await?;
-    let query = parameters.iter().fold(sqlx::query(query), |query, value| query.bind(*value));
-    let rows = query.fetch_all(&mut connection).await?.iter().map(text_row).collect();
-    connection.close().await?;
-    Ok(rows)
+    parameters: &[String],
+) -> Result<Vec<TextRow>, DriverError> {
+    let connection = file.open_to_read()?;
+    let mut statement = bound_statement(&connection, query, parameters)?;
+    let rows = statement
+        .raw_query()
+        .mapped(|row| Ok(text_row(row.as_ref().column_names(), |at| row.get(at).ok())));
+    Ok(rows.collect::<Result<_, _>>()?)
 }
 
-fn text_row<R: Row>(row: &R) -> TextRow
-where
-    usize: ColumnIndex<R>,
-    String: Type<R::Database> + for<'r> Decode<'r, R::Database>,
-{
-    let text = |column: &<R::Database as sqlx::Database>::Column| {
-        let value: Option<String> = row.try_get(column.ordinal()).ok()?;
-        Some((column.name().to_lowercase(), value?))
-    };
-    row.columns().iter().filter_map(text).collect()
+fn text_row<'a>(
+    names: impl IntoIterator<Item = &'a str>,
+    value: impl Fn(usize) -> Option<String>,
+) -> TextRow {
+    let text = |(at, name): (usize, &str)| Some((name.to_lowercase(), value(at)?));
+    names.into_iter().enumerate().filter_map(text).collect()
 }

@@ -4,9 +4,5 @@
 
 mod catalog;
 mod database;
-mod failure;
-mod uri;
 
 pub(super) use catalog::SqlCatalog;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use {failure::DatabaseKind, failure::is_lasting, uri::Address};

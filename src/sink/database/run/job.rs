@@ -1,0 +1,251 @@
+//! Brings a group of replicas up to date, starting again as often as a reload or a rival needs it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::execution::SessionState;
+use datafusion::prelude::SessionContext;
+use futures::future::{Either, select};
+use itertools::Itertools;
+
+use super::moment::{Pinned, Version, at_one_moment, check_followable};
+use crate::catalog::TableSource;
+use crate::exec::FollowerCache;
+use crate::model::{Bound, Compactions, Error, Remedy, Result, printable, spawn};
+use crate::sink::database::pool::{Database, IfMissing};
+use crate::sink::database::position::{Position, Request};
+use crate::sink::database::replica::Target;
+use crate::sink::database::write::{Reading, Setback, Stop, Task, Written, transact};
+use crate::table::LoadedTable;
+
+/// What all the jobs of a run share.
+pub(super) struct Surroundings {
+    pub database: Database,
+    pub ctx: SessionContext,
+    pub state: SessionState,
+    pub follows: bool,
+    pub stop: Stop,
+}
+
+/// One replica of a job.
+pub(super) struct Part {
+    pub source: TableSource,
+    pub target: Target,
+    pub request: Request,
+    pub to: Bound,
+    pub compactions: Compactions,
+    pub may_adopt: bool,
+    pub must_reload: bool,
+    pub cache: Option<Arc<FollowerCache>>,
+}
+
+pub(super) struct Job {
+    pub parts: Vec<Part>,
+    /// Those of all the parts, if they are known.
+    pub positions: Option<Vec<Option<Position>>>,
+    /// The table of the only part, as it was loaded after its position was known.
+    pub polled: Option<LoadedTable>,
+}
+
+pub(super) struct Finished {
+    pub started: Instant,
+    /// Those that the last transaction was for; none if the tables did not load.
+    pub versions: Vec<Version>,
+    /// Whether a replica had gone, as all do with their SQLite file.
+    pub lost_a_replica: bool,
+    pub outcome: Outcome,
+}
+
+pub(super) enum Outcome {
+    Written(Vec<Written>),
+    /// The error names its table.
+    Failed(Error),
+    /// A table did not load.
+    Unreadable(Error),
+    Stopped,
+}
+
+impl Job {
+    pub async fn run(mut self, around: &Surroundings) -> Finished {
+        let turn = unless_stopped(around, around.database.turn(&around.ctx)).await;
+        let (started, versions, outcome) = (Instant::now(), Vec::new(), Outcome::Stopped);
+        let mut finished = Finished { started, versions, lost_a_replica: false, outcome };
+        if turn.is_ok() {
+            let (Ok(outcome) | Err(outcome)) = self.write(around, &mut finished).await;
+            finished.outcome = outcome;
+        }
+        finished
+    }
+
+    async fn write(
+        &mut self,
+        around: &Surroundings,
+        finished: &mut Finished,
+    ) -> Result<Outcome, Outcome> {
+        let mut had_replicas = Vec::new();
+        loop {
+            let positions = match self.positions.take() {
+                Some(positions) => positions,
+                None => {
+                    self.polled = None;
+                    unless_stopped(around, self.read_positions(&around.database)).await??
+                }
+            };
+            finished.lost_a_replica |=
+                had_replicas.iter().zip(&positions).any(|(had, now)| *had && now.is_none());
+            had_replicas = positions.iter().map(Option::is_some).collect();
+            // Loaded after the positions, the tables are at least as new.
+            let tables = unless_stopped(around, self.load(around)).await??;
+            finished.versions = tables
+                .iter()
+                .zip(&self.parts)
+                .map(|(table, part)| table.version(&part.to))
+                .collect();
+            let tasks = self.parts.iter().zip(positions).zip(tables);
+            let mut tasks = tasks
+                .map(|((part, position), table)| part.task(around, position, table))
+                .collect_vec();
+            loop {
+                let (database, stop, given) =
+                    (around.database.clone(), around.stop.clone(), tasks.clone());
+                let transaction = spawn(async move { Ok(transact(&database, &given, stop).await) });
+                match transaction.await.unwrap_or_else(|error| Err(error.into())) {
+                    Ok(written) => return Ok(Outcome::Written(written)),
+                    Err(Setback::Stopped) => return Ok(Outcome::Stopped),
+                    Err(Setback::Moved) => break,
+                    Err(Setback::Failed(Some(at), Error::NeedsFullReload(reason)))
+                        if !tasks[at].reading.must_reload && tasks[at].position.is_some() =>
+                    {
+                        let table = printable(self.parts[at].source.name());
+                        tracing::warn!("reloading the whole table: {table}: {}", reason.message());
+                        tasks[at].reading.must_reload = true;
+                    }
+                    Err(Setback::Failed(Some(at), Error::Damaged(detail))) => {
+                        let loaded = &tasks[at].reading.table;
+                        let has_expired =
+                            unless_stopped(around, self.parts[at].lost_snapshots(around, loaded))
+                                .await?;
+                        let error = if has_expired {
+                            Error::Unavailable(detail)
+                        } else {
+                            Error::Damaged(detail)
+                        };
+                        return Err(self.failed(Some(at), error));
+                    }
+                    Err(Setback::Failed(at, error)) => return Err(self.failed(at, error)),
+                }
+            }
+        }
+    }
+
+    async fn read_positions(&self, database: &Database) -> Result<Vec<Option<Position>>, Outcome> {
+        let of_all = |error| self.failed(None, error);
+        let mut connection = database.connect(IfMissing::Create).await.map_err(of_all)?;
+        let targets = self.parts.iter().map(|part| &part.target).collect_vec();
+        let found = Position::read_each(&mut *connection, &targets).await.map_err(of_all)?;
+        connection.give_back();
+        let checked = found.into_iter().zip(&self.parts).enumerate().map(|(at, (found, part))| {
+            found
+                .and_then(|position| part.check_own(position))
+                .map_err(|error| self.failed(Some(at), error))
+        });
+        checked.collect()
+    }
+
+    async fn load(&mut self, around: &Surroundings) -> Result<Vec<Pinned>, Outcome> {
+        let tables = match self.polled.take() {
+            Some(table) => vec![Pinned::at_head(table)],
+            None => {
+                let sources = self
+                    .parts
+                    .iter()
+                    .map(|part| (part.source.clone(), part.to.clone()))
+                    .collect_vec();
+                let loaded = at_one_moment(&around.state, &sources).await;
+                loaded.map_err(|(at, error)| {
+                    Outcome::Unreadable(error.in_table(sources[at].0.name()))
+                })?
+            }
+        };
+        for (at, (part, pinned)) in
+            self.parts.iter().zip(&tables).enumerate().filter(|_| around.follows)
+        {
+            check_followable(&part.source, &pinned.table, &part.to)
+                .map_err(|error| self.failed(Some(at), error))?;
+        }
+        Ok(tables)
+    }
+
+    fn failed(&self, at: Option<usize>, error: Error) -> Outcome {
+        let names = self.parts.iter().map(|part| part.source.name());
+        Outcome::Failed(match at {
+            Some(at) => error.in_table(self.parts[at].source.name()),
+            None => error.in_table(&listed(names)),
+        })
+    }
+}
+
+/// The first few of some tables' names, for a message.
+pub(super) fn listed<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
+    let first = names.by_ref().take(4).join(", ");
+    match names.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
+async fn unless_stopped<T>(
+    around: &Surroundings,
+    work: impl Future<Output = T>,
+) -> Result<T, Outcome> {
+    match select(around.stop.clone(), pin!(work)).await {
+        Either::Left(_) => Err(Outcome::Stopped),
+        Either::Right((done, _)) => Ok(done),
+    }
+}
+
+impl Part {
+    fn check_own(&self, position: Option<Position>) -> Result<Option<Position>> {
+        match position {
+            Some(Position { request, .. })
+                if request.source != self.request.source && !self.may_adopt =>
+            {
+                let problem = format!(
+                    "`{}` is the replica of {}, not of {}; sync into another name, \
+                     or adopt the replica if the table has moved",
+                    self.target, request.source, self.request.source
+                );
+                Err(Error::invalid(problem).with_remedy(Remedy::Adopt))
+            }
+            position => Ok(position),
+        }
+    }
+
+    fn task(&self, around: &Surroundings, position: Option<Position>, pinned: Pinned) -> Task {
+        let ctx = match &self.cache {
+            Some(cache) => {
+                let mut state = around.state.clone();
+                state.config_mut().set_extension(cache.clone());
+                SessionContext::new_with_state(state)
+            }
+            None => around.ctx.clone(),
+        };
+        let reading = Reading {
+            ctx,
+            table: pinned.table,
+            to: self.to.clone(),
+            earlier_head: pinned.earlier_head,
+            options: self.request.options().with_compactions(self.compactions),
+            must_reload: self.must_reload,
+        };
+        Task { target: self.target.clone(), request: self.request.clone(), position, reading }
+    }
+
+    /// Whether snapshots of `table` have expired meanwhile, which explains a missing file.
+    async fn lost_snapshots(&self, around: &Surroundings, table: &LoadedTable) -> bool {
+        self.source.load(&around.state).await.is_ok_and(|now| {
+            table.snapshots().iter().any(|snapshot| now.snapshot(snapshot.snapshot_id).is_none())
+        })
+    }
+}
