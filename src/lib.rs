@@ -22,6 +22,7 @@
 //! that it cannot judge.
 //!
 //! - [`register`] adds the SQL functions; [`register_table`] and [`register_catalog`] name tables.
+//! - [`ChangesExtension`] is the same as values, for an engine, whose [`TableAccess`] says who reads what.
 //! - [`ChangesTableProvider`] is the same feed with typed [`Bound`]s and [`ChangesOptions`].
 //! - [`ChangeFeed`] streams it in apply order, with a [`Cursor`] after each step.
 //! - [`DeltaPlan`] says what a feed will read.
@@ -53,34 +54,43 @@ pub use catalog::{CatalogRef, ExternalTable, TableLocation, TablePattern, TableS
 #[cfg(feature = "lake-catalog")]
 pub use catalog::{LakeCatalog, TableResolver};
 #[cfg(feature = "command")]
-pub use cli::{default_memory_limit, parse_size, run_command};
+pub use cli::run_command;
 pub use feed::{
     AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, ReplicaFeed,
     StoredCursor,
 };
 pub use model::{
-    Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Remedy,
-    Result, SchemaChange, SchemaChangeKind, Shape, Steps, escape_controls, variant_to_json,
+    Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Result,
+    SchemaChange, SchemaChangeKind, Shape, Steps, variant_to_json,
 };
-#[doc(hidden)]
-pub use model::{FIRST_RETRY_DELAY, default_retries};
-pub use output::{BatchWriter, OutputFormat, OutputStyle, schema_with_field_ids};
+pub use output::{BatchWriter, OutputFormat, OutputStyle};
 pub use plan::{DeltaPlan, Fallback, FileChange, Step, Strategy};
 #[cfg(feature = "proto")]
 pub use proto::{ChangesLogicalCodec, ChangesPhysicalCodec};
-pub use sink::{
-    CommandSink, CommitReport, Delivery, Ending, Sink, SinkCursor, StdoutSink, unbuffered_stdout,
-};
+pub use sink::{CommandSink, CommitReport, Delivery, Ending, Sink, SinkCursor, StdoutSink};
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use sink::{
     Database, DatabaseSync, ReplicaStatus, SyncReport, TableOutcome, TableSync, Verification,
 };
 pub use sql::{
-    ChangesTableProvider, Distributed, SnapshotRange, is_live, list_snapshots, list_steps,
-    register, register_catalog, register_table, sql,
+    ChangesExtension, ChangesTableProvider, Distributed, Grant, Place, Placed, SnapshotRange,
+    TableAccess, TableRequest, TableRowsProvider, is_live, list_steps, load_tables, parse_sql,
+    register, register_catalog, register_table, sql, sql_with_options,
 };
 pub use storage::{CacheBudgets, Caches, LakeStores};
 pub use table::{Content, ContentFile, LoadedTable, Snapshot, SnapshotRef};
+
+// For the command and the Python package, which may change them in any release.
+#[cfg(feature = "command")]
+#[doc(hidden)]
+pub use self::cli::{default_memory_limit, parse_size};
+#[doc(hidden)]
+pub use self::{
+    model::{FIRST_RETRY_DELAY, Remedy, default_retries, escape_controls},
+    output::schema_with_field_ids,
+    sink::unbuffered_stdout,
+    sql::list_snapshots,
+};
 
 /// Compiles the manual's examples.
 #[cfg(all(doctest, feature = "ballista"))]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::{DataFrame, ParquetReadOptions, SessionConfig, SessionContext};
-use datafusion_iceberg_changes::register;
+use datafusion_iceberg_changes::ChangesExtension;
 use futures::TryStreamExt;
 use object_store::ObjectStore;
 use object_store::throttle::{ThrottleConfig, ThrottledStore};
@@ -113,7 +113,7 @@ impl<'a> Query<'a> {
         }
         let ctx =
             SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc().unwrap());
-        register(&ctx).unwrap();
+        ChangesExtension::new().with_paths(true).register(&ctx).unwrap();
         let mut table = self.workload.table.path();
         if let Some(store) = &self.remote {
             table = "memory://remote/table";

@@ -86,6 +86,10 @@ pub struct CatalogRef {
 }
 
 impl CatalogRef {
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
+
     /// As [`Locator::locate`], with retries.
     pub(super) async fn locate(
         &self,

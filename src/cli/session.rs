@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{TableResolver, TableSource, register};
+use datafusion_iceberg_changes::{ChangesExtension, TableResolver, TableSource};
 use itertools::Itertools;
 use sysinfo::{MemoryRefreshKind, System};
 
@@ -26,7 +26,7 @@ pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
 /// A session with the feed's functions and no tables.
 pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionContext> {
     let ctx = SessionContext::new_with_config_rt(config, runtime(args)?);
-    register(&ctx)?;
+    ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
     Ok(ctx)
 }
 

@@ -8,6 +8,7 @@ mod field_ids;
 mod metrics;
 mod options;
 mod output;
+mod policy;
 mod pruning;
 mod retry;
 mod schema_change;
@@ -27,6 +28,7 @@ pub(crate) use field_ids::{child_fields, field_with_ids, relabelled};
 pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
 pub(crate) use output::{Label, Output, Pairing};
+pub(crate) use policy::Policy;
 pub(crate) use pruning::{ColumnBounds, Comparison, Evidence, Keep, Orderings, PruningPredicate};
 pub use retry::{FIRST_RETRY_DELAY, default_retries};
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]

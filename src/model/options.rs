@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::change_type::choose;
-use super::{Dialect, Error, Result};
+use super::{Dialect, Error, Policy, Result};
 
 /// The typed form of the options of `changes()` and `change_events()`.
 ///
@@ -43,6 +44,12 @@ pub struct ChangesOptions {
     /// Whether commits that are labelled as compactions are read.
     #[serde(default)]
     pub compactions: Compactions,
+    /// A `WHERE` on the feed is plain SQL, and drops the deletes that it cannot judge.
+    #[serde(default)]
+    pub plain_sql: bool,
+    /// What an engine's access hook lets the reader see.
+    #[serde(skip)]
+    pub(crate) policy: Option<Arc<Policy>>,
 }
 
 impl ChangesOptions {
@@ -111,6 +118,12 @@ impl ChangesOptions {
         self
     }
 
+    /// Sets [`plain_sql`](Self::plain_sql).
+    pub fn with_plain_sql(mut self, plain_sql: bool) -> Self {
+        self.plain_sql = plain_sql;
+        self
+    }
+
     /// Splits a list as SQL's `key` and `columns` take it. Double quotes or backticks
     /// enclose a name that holds a comma.
     ///
@@ -167,6 +180,7 @@ impl fmt::Display for ChangesOptions {
             (self.dialect == Dialect::Spark).then(|| text("dialect", "spark")),
             (self.steps == Steps::Snapshots).then(|| text("steps", "snapshots")),
             (self.compactions == Compactions::Trust).then(|| text("compactions", "trust")),
+            self.plain_sql.then(|| "plain_sql => true".to_owned()),
         ];
         write!(f, "{}", set.into_iter().flatten().format(", "))
     }

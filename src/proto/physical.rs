@@ -34,7 +34,8 @@ use crate::storage::{Backend, Caches, Files, Relocation};
 ///
 /// # #[tokio::main]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let (here, codec) = (SessionContext::new(), ChangesPhysicalCodec::default());
+/// let here = SessionContext::new().enable_url_table();
+/// let codec = ChangesPhysicalCodec::default();
 /// register(&here)?;
 /// let query = "SELECT * FROM changes('tests/fixtures/tables/copy_on_write/table', 'main~1')";
 /// let plan = here.sql(query).await?.create_physical_plan().await?;

@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::envelope::{decode_expr, encode_expr};
 use crate::catalog::TableSource;
 use crate::model::{Bound, ChangesOptions, Error, Result};
-use crate::request::{BoundFeed, Bounds, Rule};
+use crate::request::{BoundFeed, Bounds};
 use crate::sql::{
-    ChangesTableProvider, CurrentRows, Listed, Listing, QueryTables, scalar_functions, wait_for,
+    ChangesTableProvider, Filtering, Listed, Listing, Origin, TableRowsProvider, scalar_functions,
+    wait_for,
 };
 use crate::storage::{Backend, Files, Relocation};
 use crate::table::LoadedTable;
@@ -30,24 +31,17 @@ pub(super) struct Request {
 
 #[derive(Serialize, Deserialize)]
 enum Wanted {
-    CurrentRows {
-        schema_id: i32,
-        #[serde(default)]
-        at: Bound,
-    },
-    Changes(Changes),
-    Steps(Changes),
+    Rows { schema_id: i32, at: Bound },
+    Changes { feed: Feed, moved: Vec<Bytes>, filtering: Filtering, is_named: bool },
+    Steps(Feed),
     Snapshots,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Changes {
+struct Feed {
     schema_id: i32,
     bounds: Bounds,
     options: ChangesOptions,
-    moved: Vec<Bytes>,
-    pushed: Rule,
-    is_named: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,21 +72,18 @@ fn identity(table: &LoadedTable) -> Identity {
 impl Request {
     /// `None` if `provider` is not ours.
     pub fn of(provider: &dyn TableProvider) -> Result<Option<Self>> {
-        let (table, wanted) = if let Some(CurrentRows { inserts, .. }) = provider.downcast_ref() {
-            let wanted = Wanted::CurrentRows {
-                schema_id: inserts.schema_id(),
-                at: inserts.feed.bounds.to.clone(),
-            };
-            (scanned_by(inserts, inserts.tables.clone())?, wanted)
-        } else if let Some(feed) = provider.downcast_ref::<ChangesTableProvider>() {
-            (scanned_by(feed, feed.tables.clone())?, Wanted::Changes(Changes::of(feed)?))
-        } else if let Some(Listing { listed, tables, .. }) = provider.downcast_ref() {
+        let (table, wanted) = if let Some(TableRowsProvider { feed, origin, .. }) =
+            provider.downcast_ref()
+        {
+            let (schema_id, at) = (feed.schema_id(), feed.bounds.to.clone());
+            (scanned_by(feed, origin)?, Wanted::Rows { schema_id, at })
+        } else if let Some(changes) = provider.downcast_ref::<ChangesTableProvider>() {
+            (scanned_by(&changes.feed, &changes.origin)?, Wanted::of_changes(changes)?)
+        } else if let Some(Listing { listed, origin, .. }) = provider.downcast_ref() {
             match listed {
-                Listed::Steps(feed) => {
-                    (scanned_by(feed, tables.clone())?, Wanted::Steps(Changes::of(feed)?))
-                }
-                Listed::Snapshots { source, files } => {
-                    (load(source.clone(), session_with(files)?, tables.clone())?, Wanted::Snapshots)
+                Listed::Steps(feed) => (scanned_by(feed, origin)?, Wanted::Steps(Feed::of(feed))),
+                Listed::Snapshots { source, policy, files } => {
+                    (load(source, files, origin, policy.is_some())?, Wanted::Snapshots)
                 }
             }
         } else {
@@ -109,75 +100,81 @@ impl Request {
             .with_runtime_env(context.runtime_env())
             .with_scalar_functions(scalars.collect())
             .build();
-        let table = self.table.load(session.clone())?;
-        let listing = match self.wanted {
-            Wanted::CurrentRows { schema_id, at } => {
-                let mut rows =
-                    CurrentRows::with_schema(table.clone().into(), &table, at, schema_id)?;
-                rows.inserts.is_distributed = true;
+        let table = self.table.load(&session)?;
+        let source = TableSource::from(table.clone());
+        let mut listing = match self.wanted {
+            Wanted::Rows { schema_id, at } => {
+                let feed = BoundFeed::whole_table(source, &table, at, schema_id, None)?;
+                let mut rows = TableRowsProvider::of(feed, Origin::default());
+                rows.is_distributed = true;
                 return Ok(Arc::new(rows));
             }
-            Wanted::Changes(changes) => {
-                return Ok(Arc::new(changes.bind(session, table, context)?));
+            Wanted::Changes { feed, moved, filtering, is_named } => {
+                let changes = ChangesTableProvider {
+                    moved: moved.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
+                    filtering,
+                    is_named,
+                    is_distributed: true,
+                    ..feed.bind(&session, &table)?.into()
+                };
+                return Ok(Arc::new(changes.marked_anew()));
             }
-            Wanted::Steps(changes) => Listing::steps(changes.bind(session, table, context)?),
-            Wanted::Snapshots => Listing::snapshots(table.clone().into(), &table),
+            Wanted::Steps(feed) => {
+                Listing::steps(Arc::new(feed.bind(&session, &table)?), Origin::default())?
+            }
+            Wanted::Snapshots => Listing::snapshots(source, &table, None, Origin::default()),
         };
         // Its scan was named before it was sent.
-        Ok(Arc::new(Listing { scan_name: None, ..listing }))
+        listing.scan_name = None;
+        Ok(Arc::new(listing))
     }
 }
 
-impl Changes {
-    fn of(provider: &ChangesTableProvider) -> Result<Self> {
+impl Wanted {
+    fn of_changes(provider: &ChangesTableProvider) -> Result<Self> {
         if provider.follow.is_some() {
             return Err(Error::invalid(
                 "a feed that follows its table cannot be sent to another machine",
             ));
         }
-        Ok(Self {
-            schema_id: provider.schema_id(),
-            bounds: provider.feed.bounds.clone(),
-            options: provider.feed.options.clone(),
+        let is_settled =
+            provider.filtering != Filtering::Plain && provider.mark.was_found_wrapped();
+        Ok(Self::Changes {
+            feed: Feed::of(&provider.feed),
             moved: provider.moved.iter().map(encode_expr).try_collect()?,
-            pushed: provider.pushed,
+            filtering: if is_settled { Filtering::Settled } else { provider.filtering },
             is_named: provider.is_named,
-        })
-    }
-
-    fn bind(
-        self,
-        session: SessionState,
-        table: LoadedTable,
-        context: &TaskContext,
-    ) -> Result<ChangesTableProvider> {
-        let Self { schema_id, bounds, options, moved, pushed, is_named } = self;
-        let feed = wait_for(async move {
-            let source = table.clone().into();
-            BoundFeed::bind(&session, source, &table, bounds, options, Some(schema_id)).await
-        })?;
-        Ok(ChangesTableProvider {
-            moved: moved.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
-            pushed,
-            is_named,
-            is_distributed: true,
-            was_analyzed_elsewhere: pushed == Rule::Plain,
-            ..feed.into()
         })
     }
 }
 
-/// The table that a scan of `provider` would read now, in the query that has `tables`.
-fn scanned_by(
-    provider: &ChangesTableProvider,
-    tables: Option<Arc<QueryTables>>,
-) -> Result<LoadedTable> {
-    let feed = provider.feed.clone();
-    let table = load(feed.source.clone(), session_with(&feed.files)?, tables)?;
-    wait_for(async move {
-        feed.window(&table).await?;
-        Ok(table)
-    })
+impl Feed {
+    fn of(feed: &BoundFeed) -> Self {
+        Self {
+            schema_id: feed.schema_id(),
+            bounds: feed.bounds.clone(),
+            options: feed.options.clone(),
+        }
+    }
+
+    fn bind(self, session: &SessionState, table: &LoadedTable) -> Result<BoundFeed> {
+        let (source, options) = (table.clone().into(), self.options);
+        wait_for(BoundFeed::bind(
+            session,
+            source,
+            table,
+            self.bounds,
+            options,
+            Some(self.schema_id),
+        ))
+    }
+}
+
+/// The table that a scan of `feed` would read now.
+fn scanned_by(feed: &BoundFeed, origin: &Origin) -> Result<LoadedTable> {
+    let table = load(&feed.source, &feed.files, origin, feed.options.policy.is_some())?;
+    wait_for(feed.window(&table))?;
+    Ok(table)
 }
 
 impl PinnedTable {
@@ -195,9 +192,9 @@ impl PinnedTable {
         })
     }
 
-    fn load(self, session: SessionState) -> Result<LoadedTable> {
+    fn load(self, session: &SessionState) -> Result<LoadedTable> {
         let mut table =
-            load(TableSource::path(&self.location).with_name(&self.name), session, None)?;
+            wait_for(TableSource::path(&self.location).with_name(&self.name).load(session))?;
         if identity(&table) != self.identity {
             let problem = format!(
                 "{} is not the file that the query was planned on; \
@@ -224,10 +221,21 @@ fn session_with(files: &Files) -> Result<SessionState> {
         .build())
 }
 
+/// The version of `source` that all providers of one plan are sent with.
 fn load(
-    source: TableSource,
-    session: SessionState,
-    tables: Option<Arc<QueryTables>>,
+    source: &TableSource,
+    files: &Files,
+    origin: &Origin,
+    has_policy: bool,
 ) -> Result<LoadedTable> {
-    wait_for(async move { tables.unwrap_or_default().load(&source, &session).await })
+    if origin.parameters.is_some() {
+        let problem =
+            "a bound that is a parameter cannot be sent to another machine; write its value";
+        return Err(Error::invalid(problem).in_table(source.name()));
+    }
+    if origin.needs_grant || has_policy {
+        let problem = "the access hook is asked when a scan is planned, so send the physical plan";
+        return Err(Error::invalid(problem).in_table(source.name()));
+    }
+    wait_for(origin.plan.clone().unwrap_or_default().load(source, &session_with(files)?))
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{TableResolver, default_memory_limit, parse_size, register};
+use datafusion_iceberg_changes::{
+    ChangesExtension, TableResolver, default_memory_limit, parse_size,
+};
 use pyo3::prelude::*;
 
 use crate::engine::{Held, wait};
@@ -45,7 +47,7 @@ impl Session {
             }
             let ctx =
                 SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc()?);
-            register(&ctx)?;
+            ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
             Ok(Session { ctx: Held::new(ctx), resolver: Held::new(resolver) })
         })
     }

@@ -1,5 +1,7 @@
 //! A feed's bounds and options, checked against a table and bound to one of its schemas.
 
+use std::sync::Arc;
+
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
 use datafusion::logical_expr::Expr;
@@ -8,13 +10,14 @@ use itertools::Itertools;
 
 use super::deleted_row::judged_twice;
 use super::expressions::{field_path, fields_read, parse_filter, prepare};
-use super::filters::{Conjunct, Filters, Rule};
+use super::filters::{Conjunct, Filters, Rule, column_names};
 use super::query::Query;
 use super::replaced::replaced_fields;
 use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
-    Bound, ChangesOptions, Error, Output, Pairing, Result, Shape, arrow_schema, promotes,
+    Bound, ChangesOptions, Deletes, Error, Output, Pairing, Policy, Result, Shape, arrow_schema,
+    promotes,
 };
 use crate::table::LoadedTable;
 
@@ -50,18 +53,60 @@ impl BoundFeed {
         schema_id: Option<i32>,
     ) -> Result<Self> {
         let binding = async {
-            // Only its ends matter here, and finding its commits may take requests.
-            let window = Window::resolve(table, &bounds, &options.clone().with_net(true)).await?;
-            let table_schema = table.schema(schema_id.unwrap_or(window.schema_id))?;
-            let columns = arrow_schema(table_schema.as_struct().fields());
-            let watch = options
-                .filter
-                .as_ref()
-                .map_or(Ok(vec![]), |text| parse_filter(session, text, &columns))?;
-            let mut feed = Self::new(source, table, bounds, options, table_schema)?;
-            (feed.watch, feed.is_schema_chosen) = (watch, schema_id.is_some());
+            let feed =
+                Self::bind_with_any_names(session, source, table, bounds, options, schema_id);
+            let (feed, window) = feed.await?;
             feed.output.check_names()?;
             feed.check(&window)?;
+            Ok(feed)
+        };
+        binding.await.map_err(|error: Error| error.in_table(table.name()))
+    }
+
+    async fn bind_with_any_names<'a>(
+        session: &dyn Session,
+        source: TableSource,
+        table: &'a LoadedTable,
+        bounds: Bounds,
+        options: ChangesOptions,
+        schema_id: Option<i32>,
+    ) -> Result<(Self, Window<'a>)> {
+        // Only its ends matter here, and finding its commits may take requests.
+        let window = Window::resolve(table, &bounds, &options.clone().with_net(true)).await?;
+        let mut feed = Self::new(source, table, bounds, options, schema_id, window.schema_id)?;
+        if let Some(text) = &feed.options.filter {
+            let visible = visible(&feed.options, &feed.table_schema)?;
+            feed.watch = parse_filter(session, text, &arrow_schema(visible.as_struct().fields()))?;
+        }
+        Ok((feed, window))
+    }
+
+    /// This feed with another table, other bounds or another policy, and as far as they allow the
+    /// same columns.
+    pub async fn bound_again(
+        &self,
+        session: &dyn Session,
+        source: TableSource,
+        table: &LoadedTable,
+        bounds: Bounds,
+        policy: Option<Arc<Policy>>,
+    ) -> Result<Self> {
+        let binding = async {
+            let mut options = ChangesOptions { policy, ..self.options.clone() };
+            if self.options.policy.as_ref().is_some_and(|policy| policy.hides_columns()) {
+                let now = visible(&options, &table.schema(table.current_schema_id())?)?;
+                let names = self.output.columns.iter().map(|column| column.name.clone());
+                let names = names.filter(|name| now.as_struct().field_by_name(name).is_some());
+                options.columns.get_or_insert(names.collect());
+            }
+            let is_same = table.uuid() == self.uuid.as_deref() && options.policy.is_none();
+            let schema_id = is_same.then(|| self.schema_id());
+            let feed =
+                Self::bind_with_any_names(session, source, table, bounds, options, schema_id);
+            let (feed, _) = feed.await?;
+            if self.output.check_names().is_ok() {
+                feed.output.check_names()?;
+            }
             Ok(feed)
         };
         binding.await.map_err(|error: Error| error.in_table(table.name()))
@@ -73,10 +118,11 @@ impl BoundFeed {
         table: &LoadedTable,
         to: Bound,
         schema_id: i32,
+        policy: Option<Arc<Policy>>,
     ) -> Result<Self> {
         let bounds = Bounds { from: Bound::Open, to, may_rewind: false };
-        let schema = table.schema(schema_id)?;
-        Self::new(source, table, bounds, ChangesOptions::new().with_net(true), schema)
+        let options = ChangesOptions { policy, ..ChangesOptions::new().with_net(true) };
+        Self::new(source, table, bounds, options, None, schema_id)
     }
 
     fn new(
@@ -84,9 +130,25 @@ impl BoundFeed {
         table: &LoadedTable,
         bounds: Bounds,
         options: ChangesOptions,
-        table_schema: IcebergSchema,
+        chosen_schema: Option<i32>,
+        window_schema: i32,
     ) -> Result<Self> {
-        let output = Output::bind(&options, &table_schema, table.metadata.format_version >= 3)?;
+        let is_restricted = options.policy.is_some();
+        // A key-only row lacks the columns that say who may see it.
+        if is_restricted && options.deletes == Deletes::Keys {
+            return Err(Error::invalid(
+                "access to the table is restricted, so deletes are whole rows; drop `deletes`",
+            ));
+        }
+        // A policy names the current columns, and an older schema may show what has been dropped.
+        let chosen_schema = chosen_schema.or(is_restricted.then(|| table.current_schema_id()));
+        let table_schema = table.schema(chosen_schema.unwrap_or(window_schema));
+        let table_schema = table_schema.map_err(|error| error.concealed_if(is_restricted))?;
+        let output = Output::bind(
+            &options,
+            &*visible(&options, &table_schema)?,
+            table.metadata.format_version >= 3,
+        )?;
         let function = if options.shape == Shape::Events { "change_events" } else { "changes" };
         let arguments = [bounds.from.to_string(), bounds.to.to_string(), options.to_string()];
         let arguments = arguments.iter().filter(|argument| !argument.is_empty()).join(", ");
@@ -97,7 +159,7 @@ impl BoundFeed {
             ),
             uuid: table.uuid().map(str::to_owned),
             schema: output.schema(),
-            is_schema_chosen: false,
+            is_schema_chosen: chosen_schema.is_some(),
             watch: vec![],
             #[cfg(feature = "proto")]
             files: table.files.clone(),
@@ -129,9 +191,16 @@ impl BoundFeed {
         conjuncts: &[Conjunct],
         limit: Option<usize>,
     ) -> Result<Query> {
+        // A plan may be run by a reader who sees fewer columns than it was made with.
+        let mut read = conjuncts.iter().flat_map(|conjunct| column_names(&conjunct.expr));
+        if let Some(name) = read.find(|name| self.schema.index_of(name).is_err()) {
+            return Err(Error::invalid(format!("the column `{name}` may not be read")));
+        }
         let table_columns = self.table_schema.as_struct().fields().to_vec();
         let table_schema = arrow_schema(&table_columns);
-        let watch = self.watch.iter().map(|expr| prepare(session, expr, &table_schema));
+        // The policy comes first, so that no expression of the reader's meets a hidden row.
+        let policy = self.options.policy.iter().flat_map(|policy| &policy.rows);
+        let watch = policy.chain(&self.watch).map(|expr| prepare(session, expr, &table_schema));
         let conjuncts = conjuncts.iter().map(|Conjunct { expr, rule }| {
             let expr = prepare(session, expr, &self.schema)?;
             let expr = match rule {
@@ -147,6 +216,7 @@ impl BoundFeed {
                 .cloned()
                 .unwrap_or_else(|| (0..self.schema.fields().len()).collect()),
             limit,
+            is_restricted: self.options.policy.is_some(),
             filters: Filters { watch: watch.try_collect()?, conjuncts: conjuncts.try_collect()? },
             props: session.execution_props().clone(),
         })
@@ -187,7 +257,11 @@ impl BoundFeed {
                 )));
             }
         }
-        window.check_schema(&self.table_schema, &read, &self.named_fields()?)
+        window.check_schema(&self.table_schema, &read, &self.named_fields()?)?;
+        let Some(policy) = &self.options.policy else { return Ok(()) };
+        let ids = policy.fields_read();
+        let read = columns.fields().iter().filter(|field| ids.contains(&field.id)).cloned();
+        window.check_schema(&self.table_schema, &read.collect_vec(), &ids).map_err(Error::concealed)
     }
 
     /// The first name in its output or options that stood for another field in the schema `then`.
@@ -219,5 +293,13 @@ impl BoundFeed {
             named.extend(ids);
         }
         Ok(named)
+    }
+}
+
+/// The part of `schema` that a reader with `options` may name.
+fn visible(options: &ChangesOptions, schema: &IcebergSchema) -> Result<IcebergSchema> {
+    match &options.policy {
+        Some(policy) => policy.visible_in(schema).map(Arc::new),
+        None => Ok(schema.clone()),
     }
 }

@@ -20,8 +20,8 @@ pub(crate) use bound_feed::BoundFeed;
 pub(crate) use coercion::before_coercion;
 pub(crate) use deleted_row::with_stand_in;
 pub(crate) use expressions::{
-    advice_to_quote, fields_read, has_parameter, is_self_contained, rename_columns, substitute,
-    unqualified,
+    advice_to_quote, fields_read, has_parameter, is_self_contained, prepare, rename_columns,
+    substitute, unqualified,
 };
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;

@@ -18,6 +18,8 @@ pub(crate) struct Query {
     /// Indexes into the output schema.
     pub projection: Vec<usize>,
     pub limit: Option<usize>,
+    /// Whether its reader is under a policy, so that plans, counts and errors must tell nothing.
+    pub is_restricted: bool,
     /// Expressions need a codec of their own.
     #[serde(skip)]
     pub filters: Filters,

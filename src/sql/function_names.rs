@@ -2,31 +2,19 @@
 
 use crate::model::Error;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Function {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Function {
     Changes,
     Events,
     Plan,
     Snapshots,
     History,
     TableAt,
-    /// What Spark's `AS OF` clause is rewritten to.
-    AsOf,
-    /// What Spark's `CHANGES` clause is rewritten to.
-    Clause,
 }
 
 impl Function {
-    pub const ALL: [Function; 8] = [
-        Self::Changes,
-        Self::Events,
-        Self::Plan,
-        Self::Snapshots,
-        Self::History,
-        Self::TableAt,
-        Self::AsOf,
-        Self::Clause,
-    ];
+    pub const ALL: [Function; 6] =
+        [Self::Changes, Self::Events, Self::Plan, Self::Snapshots, Self::History, Self::TableAt];
 
     pub fn usage(self) -> &'static str {
         match self {
@@ -36,10 +24,6 @@ impl Function {
             Self::Snapshots => "snapshots(table)",
             Self::History => "history(table, from [, to] [, name => value ...])",
             Self::TableAt => "table_at(table, bound)",
-            Self::AsOf => "as_of_clause(...) only as `table FOR VERSION AS OF a`",
-            Self::Clause => {
-                "changes_clause(...) only as `table CHANGES FROM VERSION a TO VERSION b`"
-            }
         }
     }
 

@@ -27,24 +27,39 @@ pub(crate) struct Mark {
     pub keeps_deletes: bool,
     /// Whether it is a feed that follows its table.
     pub follows: bool,
+    /// Whether it has the rows at a bound, as `table_at` gives them.
+    pub is_pinned: bool,
     was_found_wrapped: AtomicBool,
 }
 
 impl Mark {
     /// For a provider that ends, and whose filters are plain SQL.
     pub fn of_table(schema: &Schema) -> Arc<Self> {
-        Self::of_feed(schema, false, false)
+        Self::new(schema, false, false, false)
+    }
+
+    pub fn of_pinned_table(schema: &Schema) -> Arc<Self> {
+        Self::new(schema, false, false, true)
     }
 
     pub fn of_feed(schema: &Schema, keeps_deletes: bool, follows: bool) -> Arc<Self> {
+        Self::new(schema, keeps_deletes, follows, false)
+    }
+
+    fn new(schema: &Schema, keeps_deletes: bool, follows: bool, is_pinned: bool) -> Arc<Self> {
         let own = |field: &FieldRef| match field.data_type() {
             DataType::Timestamp(unit, Some(zone)) => Field::clone(field)
                 .with_data_type(DataType::Timestamp(*unit, Some((**zone).into()))),
             _ => Field::clone(field),
         };
         let schema = Arc::new(Schema::new(schema.fields().iter().map(own).collect::<Fields>()));
-        let mark =
-            Arc::new(Self { schema, keeps_deletes, follows, was_found_wrapped: false.into() });
+        let mark = Arc::new(Self {
+            schema,
+            keeps_deletes,
+            follows,
+            is_pinned,
+            was_found_wrapped: false.into(),
+        });
         let entries = addresses(&mark.schema).map(|address| (address, Arc::downgrade(&mark)));
         BY_ADDRESS.write().extend(entries);
         mark
@@ -120,4 +135,9 @@ pub(crate) fn reads_our_table(plan: &LogicalPlan) -> bool {
 /// Whether `scan` reads a feed that follows its table, wrapped or not.
 pub(crate) fn follows_table(scan: &TableScan) -> bool {
     Mark::all_under(scan).iter().any(|mark| mark.follows)
+}
+
+/// Whether `scan` reads a table at a bound, wrapped or not.
+pub(crate) fn is_pinned(scan: &TableScan) -> bool {
+    Mark::all_under(scan).iter().any(|mark| mark.is_pinned)
 }

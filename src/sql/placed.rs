@@ -17,7 +17,7 @@ pub enum Place {
     After(&'static str),
 }
 
-/// One of the rules of a `ChangesExtension`.
+/// One of the rules of a [`ChangesExtension`](crate::ChangesExtension).
 pub struct Placed<R: ?Sized> {
     /// The rule.
     pub rule: Arc<R>,
@@ -26,9 +26,11 @@ pub struct Placed<R: ?Sized> {
 }
 
 impl<R: ?Sized> Placed<R> {
-    /// Adds `placed` to `rules`. Those with the same place keep their order.
+    /// Adds those of `placed` whose names `rules` lack. Those with the same place keep their order.
     pub(crate) fn insert_all(placed: &[Self], rules: &mut Vec<Arc<R>>, name: fn(&R) -> &str) {
         let theirs = std::mem::take(rules);
+        let is_new = |ours: &&Self| theirs.iter().all(|rule| name(rule) != name(&ours.rule));
+        let placed: Vec<_> = placed.iter().filter(is_new).collect();
         let slot = |place| match place {
             Place::First => Some(0),
             Place::Last => None,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use ballista::prelude::{SessionConfigExt, SessionContextExt};
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{ChangesLogicalCodec, register};
+use datafusion_iceberg_changes::{ChangesExtension, ChangesLogicalCodec};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
@@ -147,7 +147,7 @@ async fn ballistas_own_client_can_send_a_feed() {
     let state = SessionContext::new_with_config(config.with_target_partitions(3)).state();
     let url = format!("df://{}", cluster.address);
     let remote = SessionContext::remote_with_state(&url, state).await.unwrap();
-    register(&remote).unwrap();
+    ChangesExtension::new().with_paths(true).register(&remote).unwrap();
     for filter in ["country = 'SE'", "country IN (SELECT 'SE')"] {
         let query = format!("SELECT * FROM changes('{}', NULL) WHERE {filter}", table.path());
         assert_eq!(rows(&remote, &query).await, rows(&session(), &query).await, "{query}");

@@ -15,7 +15,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::{ExecutionPlan, collect, displayable};
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{CacheBudgets, Caches, Error, register, sql};
+use datafusion_iceberg_changes::{CacheBudgets, Caches, ChangesExtension, Error, sql};
 use itertools::Itertools;
 
 use crate::support::lines;
@@ -51,7 +51,7 @@ pub fn session() -> SessionContext {
 
 pub fn session_with(config: SessionConfig, runtime: RuntimeEnvBuilder) -> SessionContext {
     let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc().unwrap());
-    register(&ctx).unwrap();
+    ChangesExtension::new().with_paths(true).register(&ctx).unwrap();
     ctx
 }
 

@@ -273,7 +273,7 @@ async fn providers_alone_see_one_version_in_each_query() {
     register_table(&ctx, "t", source.clone()).await.unwrap();
     let options = ChangesOptions::new();
     let feed = ChangesTableProvider::try_new(&state, source, Bound::Open, Bound::Open, options);
-    ctx.register_table("feed", Arc::new(feed.await.unwrap())).unwrap();
+    ctx.register_table("feed", Arc::new(feed.await.unwrap().with_pushed_filters_only())).unwrap();
     append_on_scan(&ctx, table);
 
     let frame = ctx.sql(&counts(&["feed", "t", "feed"])).await.unwrap();

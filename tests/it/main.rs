@@ -8,6 +8,7 @@ mod caches;
 mod catalogs;
 mod cluster;
 mod codecs;
+mod embedding;
 mod fixtures;
 mod fuzz;
 mod harness;

@@ -13,17 +13,18 @@ use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::{Error, TableSource, register_table};
 use itertools::Itertools;
 use sqllogictest::{
-    AsyncDB, DBOutput, DefaultColumnType, Runner, default_normalizer, default_validator,
+    AsyncDB, DBOutput, DefaultColumnType, Record, Runner, default_normalizer, default_validator,
     strict_column_validator,
 };
 
+use crate::embedding::{Wrapping, wrapping_session};
 use crate::harness::{fixture, fixtures, session, try_run};
 
 struct Session(SessionContext);
 
 impl Session {
-    async fn open() -> Result<Self, Failure> {
-        let ctx = session();
+    async fn open(wrapping: Option<Wrapping>) -> Result<Self, Failure> {
+        let ctx = wrapping.map_or_else(session, wrapping_session);
         for case in fs::read_dir(fixtures()).unwrap() {
             let case = case.unwrap().file_name().into_string().unwrap();
             let source = TableSource::path(fixture(&case)).with_guess_version(true);
@@ -117,13 +118,41 @@ async fn sqllogictest_files_hold() {
 
     let mut failures = Vec::new();
     for file in files {
-        let mut runner = Runner::new(Session::open);
+        let mut runner = Runner::new(|| Session::open(None));
         runner.with_column_validator(strict_column_validator);
         if env::var_os("SLT_REWRITE").is_some() {
             let (rows, types) = (default_validator, strict_column_validator);
             runner.update_test_file(&file, " ", rows, default_normalizer, types).await.unwrap();
         } else if let Err(failure) = runner.run_file_async(&file).await {
             failures.push(failure.display(false).to_string());
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Every call's provider is behind a wrapper, so plans differ and only rows are compared.
+#[tokio::test]
+async fn the_files_on_where_hold_behind_a_wrapper() {
+    let names = [
+        "07_where",
+        "08_subqueries",
+        "09_composing",
+        "16_option_deletes",
+        "18_change_events",
+        "25_plain_sql",
+        "26_joins_and_recursion",
+    ];
+    let mut failures = Vec::new();
+    for (name, wrapping) in names.into_iter().cartesian_product(Wrapping::ALL) {
+        let file = format!("{}/sqllogictest/{name}.slt", env!("CARGO_MANIFEST_DIR"));
+        let mut runner = Runner::new(|| Session::open(Some(wrapping)));
+        for record in sqllogictest::parse_file(file).unwrap() {
+            if matches!(&record, Record::Query { sql, .. } if sql.starts_with("EXPLAIN")) {
+                continue;
+            }
+            if let Err(failure) = runner.run_async(record).await {
+                failures.push(format!("{wrapping:?}: {}", failure.display(false)));
+            }
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));

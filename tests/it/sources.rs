@@ -39,7 +39,7 @@ fn orders_name() -> TableIdent {
 }
 
 /// A catalog that has `table` as `shop.orders`.
-async fn catalog_of(table: &TestTable) -> Arc<dyn Catalog> {
+pub async fn catalog_of(table: &TestTable) -> Arc<dyn Catalog> {
     Arc::new(memory_catalog(table).await)
 }
 

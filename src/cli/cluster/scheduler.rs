@@ -11,6 +11,7 @@ use ballista_scheduler::metrics::default_metrics_collector;
 use ballista_scheduler::scheduler_process::start_grpc_service;
 use ballista_scheduler::scheduler_server::SchedulerServer;
 use datafusion::execution::SessionStateBuilder;
+use datafusion_iceberg_changes::ChangesExtension;
 
 use super::announce::announce;
 use super::args::{Address, SchedulerArgs, warn_if_exposed};
@@ -28,7 +29,9 @@ pub async fn run(args: SchedulerArgs) -> Result<()> {
     let runtime = session::runtime(&args.session)?;
     let session = Arc::new(move |config| {
         let state = SessionStateBuilder::new_with_default_features().with_config(config);
-        Ok(state.with_runtime_env(runtime.clone()).build())
+        Ok(ChangesExtension::for_every_query()
+            .install(state.with_runtime_env(runtime.clone()))
+            .build())
     });
     let (socket, _) = args.bind.reserve()?;
     let config = SchedulerConfig {

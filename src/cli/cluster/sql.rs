@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ballista_core::extension::SessionConfigExt;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{Distributed, register};
+use datafusion_iceberg_changes::{ChangesExtension, Distributed};
 
 use super::args::Address;
 use super::client::Client;
@@ -33,7 +33,7 @@ pub async fn run(scheduler: &Address, partitions: u16, args: &SqlArgs) -> Result
     let functions = SessionContext::new().task_ctx();
     let offload = Offload { client: client.clone(), functions };
     let ctx = state.with_physical_optimizer_rule(Arc::new(offload)).build().into();
-    register(&ctx)?;
+    ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
 
     let outcome = query::run_in(&ctx, args).await;
     client.release_jobs().await;

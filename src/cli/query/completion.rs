@@ -50,7 +50,7 @@ impl Completion {
 
     fn functions(&self) -> Vec<String> {
         let state = self.ctx.state();
-        let names = (state.table_functions().keys().filter(|name| !name.ends_with("_clause")))
+        let names = (state.table_functions().keys())
             .chain(state.scalar_functions().keys())
             .chain(state.aggregate_functions().keys())
             .chain(state.window_functions().keys());

@@ -14,7 +14,9 @@ use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation,
 };
-use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::metrics::{
+    ExecutionPlanMetricsSet, Metric, MetricValue, MetricsSet,
+};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::TryStreamExt;
 use futures::stream::{BoxStream, select_all};
@@ -44,7 +46,7 @@ pub(crate) enum Ordered {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct ChangesExec {
     pub spec: Arc<ExecSpec>,
     pub files: Files,
@@ -242,6 +244,9 @@ impl ExecutionPlan for ChangesExec {
     }
 
     fn partition_statistics(&self, partition: Option<usize>) -> DataFusionResult<Arc<Statistics>> {
+        if self.spec.query.is_restricted {
+            return Ok(Arc::new(Statistics::new_unknown(&self.schema())));
+        }
         let partitions = self.spec.partitions.iter().enumerate();
         let chosen = partitions.filter(|(at, _)| partition.is_none_or(|wanted| wanted == *at));
         let rows = total(chosen.flat_map(|(_, works)| works).map(|work| expected_rows(work)));
@@ -283,13 +288,24 @@ impl ExecutionPlan for ChangesExec {
         let resources = self.resources(partition, context);
         let items = match self.dynamic.clone().filter(|dynamic| !dynamic.filters.is_empty()) {
             Some(dynamic) => self.clone().run_filtered(dynamic, partition, resources),
-            None => self.run(partition, resources)?,
+            None => {
+                let items = self.run(partition, resources);
+                items.map_err(|error| error.concealed_if(self.spec.query.is_restricted))?
+            }
         };
         Ok(output_stream(&self.spec, self.schema(), items, &self.metrics, partition))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
-        Some(self.metrics.clone_inner())
+        let all = self.metrics.clone_inner();
+        if !self.spec.query.is_restricted {
+            return Some(all);
+        }
+        let mut public = MetricsSet::new();
+        let is_public =
+            |metric: &&Arc<Metric>| matches!(metric.value(), MetricValue::OutputRows(_));
+        all.iter().filter(is_public).for_each(|metric| public.push(metric.clone()));
+        Some(public)
     }
 }
 
@@ -302,5 +318,12 @@ impl DisplayAs for ChangesExec {
             DisplayFormatType::TreeRender => write!(f, "{}", pairs.format("\n")),
             _ => write!(f, "{}: {}", self.name(), pairs.format(", ")),
         }
+    }
+}
+
+/// DataFusion puts this into some errors, where files and filters have no place.
+impl fmt::Debug for ChangesExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
     }
 }

@@ -53,8 +53,11 @@ pub(super) fn decisions(query: &Query, plan: &DeltaPlan) -> Vec<(String, String)
         ("limit", query.limit.map(|limit| limit.to_string())),
         ("fell_back", list(plan.fallbacks().map(ToString::to_string).unique().collect())),
     ];
+    let is_public = |key| ["table", "from", "to", "projection", "limit"].contains(&key);
     decisions
         .into_iter()
+        .filter(|(key, _)| !query.is_restricted || is_public(*key))
+        .chain([("restricted", query.is_restricted.then(|| "true".to_owned()))])
         .filter_map(|(key, value)| Some((key.to_owned(), printable(&value?))))
         .collect()
 }

@@ -20,11 +20,12 @@ pub(super) fn output_stream(
     partition: usize,
 ) -> SendableRecordBatchStream {
     let (table, baseline) = (spec.table.clone(), BaselineMetrics::new(metrics, partition));
+    let is_restricted = spec.query.is_restricted;
     let mut left = spec.query.limit.filter(|_| spec.role.is_last()).unwrap_or(usize::MAX);
     let limited = try_stream! {
         while left > 0 {
             let item = timed(baseline.elapsed_compute().clone(), items.try_next()).await;
-            match item.map_err(|error| error.in_table(&table))? {
+            match item.map_err(|error| error.concealed_if(is_restricted).in_table(&table))? {
                 Some(StepItem::Rows(batch)) if batch.num_rows() > 0 => {
                     let batch = batch.slice(0, batch.num_rows().min(left));
                     left -= batch.num_rows();

@@ -44,13 +44,18 @@ impl PlannedFeed {
         let reader = file_reader(table.files.clone(), layouts.clone(), context, u64::MAX);
         let pushdown = query.pushdown(wanted_sides(&query, &commits)?);
         let plan = plan(window, &query.output, &pushdown, &reader).await;
-        let plan = plan.map_err(|error| error.in_table(table.name()))?;
+        let plan =
+            plan.map_err(|error| error.concealed_if(query.is_restricted).in_table(table.name()))?;
 
         let count = parallelism(context);
         let shuffle_over = context.session_config().options().optimizer.repartition_file_min_size;
-        let shuffle_over = is_distributed.then_some(shuffle_over as u64);
-        let Schedule { whole, shuffled } =
+        let shuffle_over = (is_distributed && !query.is_restricted).then_some(shuffle_over as u64);
+        let Schedule { mut whole, shuffled } =
             schedule(&plan, &commits, &query.output.columns, count, shuffle_over);
+        // `EXPLAIN` shows the number of partitions, which would tell that of the files.
+        if query.is_restricted {
+            whole.resize(count.max(whole.len()), vec![]);
+        }
         let decisions = decisions(&query, &plan);
         let spec = |role: Role, partitions: Partitions| {
             let commits = partitions.iter().flatten().map(|work| work.commit);

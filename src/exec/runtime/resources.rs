@@ -84,6 +84,8 @@ impl Resources {
     }
 
     pub fn reservation(&self, purpose: &str, can_spill: bool) -> MemoryReservation {
+        // A fair pool gives each consumer that can spill an equal part, however little it holds.
+        let can_spill = can_spill && self.context.runtime_env().disk_manager.tmp_files_enabled();
         let consumer =
             MemoryConsumer::new(format!("ChangesExec[{purpose}]")).with_can_spill(can_spill);
         consumer.register(self.context.memory_pool())

@@ -91,9 +91,8 @@ impl PositionDeletes {
             let size = positions.iter().map(size).sum();
             Ok((positions, size))
         };
-        let (path, offset, ..) = file.identity();
-        self.decoded
-            .get_or_load(format!("{offset} {path}"), &Default::default(), Box::pin(load))
-            .await
+        // Followers of tables in different stores share the cache.
+        let key = format!("{} {:?}", self.reader.files.cache_scope, file.identity());
+        self.decoded.get_or_load(key, &Default::default(), Box::pin(load)).await
     }
 }

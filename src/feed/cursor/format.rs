@@ -95,6 +95,8 @@ pub(super) fn fingerprint(options: &ChangesOptions) -> String {
         shape,
         steps: _,
         compactions: _,
+        plain_sql: _,
+        policy: _,
     } = options;
     let set = [
         key.as_ref().map(|key| json!(["key", key])),

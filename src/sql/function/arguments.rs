@@ -13,9 +13,9 @@ use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
 use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of, parse_duration};
-use crate::request::Bounds;
+use crate::request::{Bounds, has_parameter};
 
-const OPTIONS: [&str; 12] = [
+const OPTIONS: [&str; 13] = [
     "key",
     "updates",
     "net",
@@ -25,11 +25,15 @@ const OPTIONS: [&str; 12] = [
     "dialect",
     "steps",
     "compactions",
+    "plain_sql",
     "guess_version",
     "follow",
     "poll_interval",
 ];
 
+pub(super) const BOUNDS: [&str; 3] = ["from", "to", "bound"];
+/// Names an argument that only Spark's clauses give. A name that is typed is read in lower case.
+pub(super) const CLAUSE: &str = "CLAUSE";
 const NAMES_NEXT: &str = "names the next argument";
 
 /// An argument that gives the next one a name. An alias would not survive constant folding.
@@ -40,25 +44,46 @@ pub(crate) fn name_for_next(name: String) -> Expr {
     )
 }
 
+fn name_given_by(argument: &Expr) -> Option<&String> {
+    let Expr::Literal(_, Some(metadata)) = argument else { return None };
+    metadata.inner().get(NAMES_NEXT)
+}
+
+/// A call's columns must be known when it is planned, and only its bounds leave them as they are.
+pub(super) fn check_only_bounds_are_parameters(arguments: &[Expr]) -> Result<()> {
+    for at in arguments.iter().positions(has_parameter) {
+        let name = at
+            .checked_sub(1)
+            .map_or(Some("table"), |before| name_given_by(&arguments[before]).map(String::as_str));
+        if let Some(name) = name.filter(|name| !BOUNDS.contains(name)) {
+            return Err(Error::invalid(format!(
+                "only a bound can be a parameter, and not `{name}`"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// The constant arguments of a call.
 pub(crate) struct Arguments {
     usage: &'static str,
     positional: std::vec::IntoIter<ScalarValue>,
     named: Vec<(String, ScalarValue)>,
+    /// Whether NULL stands in for a bound that is a parameter.
+    has_parameters: bool,
 }
 
 impl Arguments {
-    pub fn new(usage: &'static str, exprs: &[Expr]) -> Result<Self> {
+    pub fn new(usage: &'static str, exprs: &[Expr], has_parameters: bool) -> Result<Self> {
         let (mut positional, mut named) = (Vec::new(), Vec::<(String, ScalarValue)>::new());
         let mut next_name = None;
         for expr in exprs {
-            let Expr::Literal(value, metadata) = expr.clone() else {
+            let Expr::Literal(value, _) = expr.clone() else {
                 return Err(Error::invalid(format!(
                     "the argument `{expr}` is not a constant; call {usage} with constants"
                 )));
             };
-            let name = metadata.and_then(|metadata| metadata.inner().get(NAMES_NEXT).cloned());
-            match std::mem::replace(&mut next_name, name) {
+            match std::mem::replace(&mut next_name, name_given_by(expr).cloned()) {
                 _ if next_name.is_some() => {}
                 Some(name) if named.iter().any(|(other, _)| *other == name) => {
                     return Err(Error::invalid(format!("the option `{name}` is given twice")));
@@ -72,7 +97,7 @@ impl Arguments {
                 }
             }
         }
-        Ok(Self { usage, positional: positional.into_iter(), named })
+        Ok(Self { usage, positional: positional.into_iter(), named, has_parameters })
     }
 
     fn named(&mut self, name: &str) -> Option<ScalarValue> {
@@ -91,6 +116,10 @@ impl Arguments {
 
     pub fn table(&mut self) -> Result<String> {
         text("table", &self.required("table")?).map(str::to_owned)
+    }
+
+    pub fn is_clause(&mut self) -> bool {
+        self.named(CLAUSE).is_some()
     }
 
     pub fn guess_version(&mut self) -> Result<bool> {
@@ -122,6 +151,7 @@ impl Arguments {
         let (unit, value) = (self.required("unit")?, self.required("AS OF")?);
         let unit = text("unit", &unit)?;
         let found = match (unit, bound("AS OF", &value)?) {
+            (_, Bound::Open) if self.has_parameters => Some(Bound::Open),
             ("version", version @ (Bound::Snapshot(_) | Bound::Named(_))) => Some(version),
             ("timestamp", time @ Bound::Time(_)) => Some(time),
             ("timestamp", Bound::Snapshot(seconds)) if value.data_type().is_integer() => {
@@ -161,6 +191,7 @@ impl Arguments {
             let stops_before = boolean(name, &self.required("inclusive")?)? == stops_before_if;
             let bound = match (unit.try_as_str().flatten(), bound(name, &value)?) {
                 (None, _) => return Ok(Bound::Open),
+                (_, Bound::Open) if self.has_parameters => return Ok(Bound::Open),
                 (Some("version"), Bound::Snapshot(version)) => Bound::Version(version),
                 (Some("version"), named @ Bound::Named(_)) => named,
                 (Some("timestamp"), time @ Bound::Time(_)) => time,
@@ -224,6 +255,7 @@ impl Arguments {
                 "dialect" => options.dialect = text(&name, &value)?.parse()?,
                 "steps" => options.steps = text(&name, &value)?.parse()?,
                 "compactions" => options.compactions = text(&name, &value)?.parse()?,
+                "plain_sql" => options.plain_sql = boolean(&name, &value)?,
                 "follow" | "poll_interval" => {
                     return Err(Error::invalid(format!(
                         "only changes() and change_events() take `{name}`"

@@ -18,13 +18,17 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use itertools::Itertools;
 
+use super::arguments::CLAUSE;
+use super::call_planner::NAMES_NEXT;
+use super::table_function::TableFunction;
 use crate::model::Error;
 use crate::request::{make_shallow, parse_within_limits};
 use crate::sql::function_names::{Function, snowflake_clause};
 
-pub(crate) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
+/// The statement, and whether it has a clause.
+pub(crate) fn parse(state: &SessionState, query: &str) -> Result<(Statement, bool)> {
     parse_within_limits(query, || {
-        let mut statement = parse_with_clauses(state, query)?;
+        let (mut statement, has_clause) = parse_with_clauses(state, query)?;
         let mut inner = &mut statement;
         while let Statement::Explain(explain) = inner {
             inner = &mut explain.statement;
@@ -36,11 +40,11 @@ pub(crate) fn parse(state: &SessionState, query: &str) -> Result<Statement> {
             }
             _ => {}
         }
-        Ok(statement)
+        Ok((statement, has_clause))
     })
 }
 
-fn parse_with_clauses(state: &SessionState, query: &str) -> Result<Statement> {
+fn parse_with_clauses(state: &SessionState, query: &str) -> Result<(Statement, bool)> {
     let settings = &state.config_options().sql_parser;
     let dialect = dialect_from_str(settings.dialect)
         .ok_or_else(|| Error::bug("the session's dialect is unknown"))?;
@@ -58,14 +62,14 @@ fn parse_with_clauses(state: &SessionState, query: &str) -> Result<Statement> {
             matches!(first.token, Token::Comma | Token::LParen) || is_any(first, &["FROM", "JOIN"]);
         rewritten.push(first.clone());
         rest = others;
-        let mut reader = ClauseParser { rest, dialect: dialect.as_ref() };
+        let mut reader = ClauseParser { rest, dialect: dialect.as_ref(), state };
         if starts_relation && let Some(call) = reader.clause()? {
             rewritten.extend(call.into_iter().map(|token| TokenWithSpan::new(token, rest[0].span)));
             (rest, has_clause) = (reader.rest, true);
         }
     }
     if !has_clause {
-        return state.sql_to_statement(query, &settings.dialect);
+        return Ok((state.sql_to_statement(query, &settings.dialect)?, false));
     }
     let parser = DFParserBuilder::new(rewritten)
         .with_dialect(dialect.as_ref())
@@ -74,6 +78,7 @@ fn parse_with_clauses(state: &SessionState, query: &str) -> Result<Statement> {
     statements
         .into_iter()
         .exactly_one()
+        .map(|statement| (statement, true))
         .map_err(|_| DataFusionError::Plan("give one SQL statement at a time".to_owned()))
 }
 
@@ -82,10 +87,17 @@ fn is_any(token: &TokenWithSpan, keywords: &[&str]) -> bool {
         if word.quote_style.is_none() && keywords.iter().any(|keyword| word.value.eq_ignore_ascii_case(keyword)))
 }
 
-fn call(function: Function, arguments: impl IntoIterator<Item = Vec<Token>>) -> Vec<Token> {
-    let arguments = Itertools::intersperse(arguments.into_iter(), vec![Token::Comma]).flatten();
-    let start = [Token::make_word(function.name(), None), Token::LParen];
-    start.into_iter().chain(arguments).chain([Token::RParen]).collect()
+fn text(text: &str) -> Vec<Token> {
+    vec![Token::SingleQuotedString(text.to_owned())]
+}
+
+fn null() -> Vec<Token> {
+    vec![Token::make_keyword("NULL")]
+}
+
+/// Not every dialect has `name => value`.
+fn name_next(name: &str) -> Vec<Token> {
+    vec![Token::Placeholder(format!("{NAMES_NEXT}{name}"))]
 }
 
 const VERSION: &[&str] = &["VERSION", "SYSTEM_VERSION"];
@@ -94,6 +106,7 @@ const TIMESTAMP: &[&str] = &["TIMESTAMP", "SYSTEM_TIME"];
 struct ClauseParser<'a> {
     rest: &'a [TokenWithSpan],
     dialect: &'a dyn Dialect,
+    state: &'a SessionState,
 }
 
 impl<'a> ClauseParser<'a> {
@@ -115,9 +128,8 @@ impl<'a> ClauseParser<'a> {
     fn clause(&mut self) -> Result<Option<Vec<Token>>> {
         let Some(table) = self.table() else { return Ok(None) };
         if !self.keyword(&["CHANGES"]) {
-            return Ok(self.as_of().map(|[unit, value]| {
-                call(Function::AsOf, [vec![Token::SingleQuotedString(table)], unit, value])
-            }));
+            let Some([unit, value]) = self.as_of() else { return Ok(None) };
+            return self.call(Function::TableAt, [text(&table), unit, value]).map(Some);
         }
         if matches!(self.rest, [open, first, ..] if open.token == Token::LParen && is_any(first, &["INFORMATION"]))
         {
@@ -134,17 +146,35 @@ impl<'a> ClauseParser<'a> {
             true => self.bound().ok_or_else(|| {
                 malformed("TO must be followed by VERSION or TIMESTAMP and a value")
             })?,
-            false => ["NULL", "NULL", "TRUE"].map(|word| vec![Token::make_keyword(word)]),
+            false => [null(), null(), text("true")],
         };
         let options = self
             .options()
             .ok_or_else(|| malformed("WITH must be followed by (name = value, ...)"))?;
-        let arguments = [vec![Token::SingleQuotedString(table.clone())]]
-            .into_iter()
-            .chain(from)
-            .chain(to)
-            .chain(options);
-        Ok(Some(call(Function::Clause, arguments)))
+        let arguments = [text(&table)].into_iter().chain(from).chain(to).chain(options);
+        self.call(Function::Changes, arguments).map(Some)
+    }
+
+    /// A call of `function`, under the name that the session has for it.
+    fn call(
+        &self,
+        function: Function,
+        arguments: impl IntoIterator<Item = Vec<Token>>,
+    ) -> Result<Vec<Token>> {
+        let functions = self.state.table_functions();
+        let names = functions.iter().filter(|(_, other)| {
+            TableFunction::of(other.function()).is_some_and(|other| other.function == function)
+        });
+        let name = names.map(|(name, _)| name).min().ok_or_else(|| {
+            Error::invalid(format!(
+                "the clause needs {}(), which the session lacks",
+                function.name()
+            ))
+        })?;
+        let arguments = arguments.into_iter().chain([name_next(CLAUSE), null()]);
+        let arguments = Itertools::intersperse(arguments, vec![Token::Comma]).flatten();
+        let start = [Token::make_word(name, Some('"')), Token::LParen];
+        Ok(start.into_iter().chain(arguments).chain([Token::RParen]).collect())
     }
 
     /// The arguments for the unit and the value of an `AS OF`.
@@ -173,7 +203,7 @@ impl<'a> ClauseParser<'a> {
             .into_iter()
             .find(|(words, _)| self.keyword(words))?
             .1;
-        Some(vec![Token::SingleQuotedString(unit.to_owned())])
+        Some(text(unit))
     }
 
     fn value(&mut self) -> Option<Vec<Token>> {
@@ -193,7 +223,7 @@ impl<'a> ClauseParser<'a> {
     fn bound(&mut self) -> Option<[Vec<Token>; 3]> {
         let (unit, value) = (self.unit()?, self.value()?);
         let is_inclusive = self.keyword(&["INCLUSIVE"]) || !self.keyword(&["EXCLUSIVE"]);
-        Some([unit, value, vec![Token::make_keyword(if is_inclusive { "TRUE" } else { "FALSE" })]])
+        Some([unit, value, text(&is_inclusive.to_string())])
     }
 
     /// The named arguments for `WITH (name = value, ...)`; `None` if that is malformed.
@@ -210,11 +240,8 @@ impl<'a> ClauseParser<'a> {
                 _ => return None,
             };
             self.symbol(Token::Eq);
-            options.push(vec![
-                Token::make_word(name, Some('"')),
-                Token::RArrow,
-                self.next_if(|_| true)?.clone(),
-            ]);
+            options
+                .extend([name_next(&name.to_lowercase()), vec![self.next_if(|_| true)?.clone()]]);
         }
         self.symbol(Token::RParen).then_some(options)
     }

@@ -121,7 +121,12 @@ impl ExecutionPlan for LiveChangesExec {
         _: usize,
         _: Arc<TaskContext>,
     ) -> DataFusionResult<SendableRecordBatchStream> {
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), self.clone().rows().err_into())))
+        let (is_restricted, table) = (self.query.is_restricted, self.feed.source.name().to_owned());
+        let rows = self
+            .clone()
+            .rows()
+            .map_err(move |error| error.concealed_if(is_restricted).in_table(&table));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), rows.err_into())))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -20,7 +20,8 @@ use datafusion::physical_plan::ExecutionPlan;
 use super::each_step::{EachStepExec, StepPlan, numbered, scan_as};
 use super::unbuffered::never_finishes;
 use crate::model::Error;
-use crate::sql::marks::{Mark, follows_table, has_scan};
+use crate::sql::access::with_lasting_grants;
+use crate::sql::marks::{Mark, follows_table, has_scan, is_pinned};
 
 /// The optimizer's last rule, since nothing moves through what it makes.
 #[derive(Debug)]
@@ -116,7 +117,7 @@ fn waits_for_a_pass(expr: &Expr) -> Result<bool> {
 }
 
 fn can_change(plan: &LogicalPlan) -> bool {
-    has_scan(plan, |scan| !follows_table(scan))
+    has_scan(plan, |scan| !follows_table(scan) && !is_pinned(scan))
 }
 
 fn is_endless(plan: &LogicalPlan) -> bool {
@@ -158,7 +159,8 @@ impl TableProvider for EachStep {
         let projection = projection.cloned().unwrap_or_else(all);
         let schema = Arc::new(self.mark.schema.project(&projection)?);
         Ok(Arc::new(
-            EachStepExec::plan(self.plan.clone(), state.clone(), projection, schema).await?,
+            EachStepExec::plan(self.plan.clone(), with_lasting_grants(state), projection, schema)
+                .await?,
         ))
     }
 }

@@ -8,9 +8,8 @@ use std::time::Duration;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::TableReference;
-use datafusion::datasource::provider_as_source;
 use datafusion::error::Result as DataFusionResult;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::{
     Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType,
 };
@@ -18,23 +17,31 @@ use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
 use itertools::Itertools;
 
-use super::query_tables::{QueryTables, Run};
+use super::named_scan::named_scan;
+use super::origin::{Origin, projection_in};
 use crate::catalog::TableSource;
 use crate::exec::{PlannedFeed, Replan};
-use crate::model::{Bound, ChangesOptions, Error, Output, Result, printable};
+use crate::model::{Bound, ChangesOptions, Error, Output, Result};
 use crate::plan::DeltaPlan;
-use crate::request::{
-    BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained, unqualified,
-};
+use crate::request::{BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained};
 use crate::sql::live::LiveChangesExec;
 use crate::sql::marks::Mark;
 use crate::sql::workaround::with_rules;
 use crate::table::LoadedTable;
 
+/// The names of the analyzer's and the optimizer's half of the keep-deletes rule.
+pub(crate) const MARK_FILTERS: &str = "iceberg_changes_mark_filters";
+pub(crate) const KEEP_DELETES: &str = "iceberg_changes_keep_deletes";
+
 /// The changes of an Iceberg table between two bounds, as a table.
 ///
 /// Its schema is fixed when it is made. Each query loads the source and resolves the bounds
 /// again, so an open `to` reaches the latest commit. All scans of one query see one version.
+///
+/// A filter on it keeps the deletes that it cannot judge, behind an engine's wrapper too. That takes
+/// the rules that [`register`](crate::register) adds, so a scan without them is an error, unless
+/// [`with_pushed_filters_only`](Self::with_pushed_filters_only) or
+/// [`with_plain_sql`](Self::with_plain_sql) says otherwise.
 ///
 /// ```
 /// # use std::sync::Arc;
@@ -44,6 +51,7 @@ use crate::table::LoadedTable;
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let ctx = SessionContext::new();
+/// datafusion_iceberg_changes::register(&ctx)?;
 /// let table = TableSource::path("tests/fixtures/tables/copy_on_write/table");
 /// let options = ChangesOptions::new().with_key(["id"]);
 /// let feed = ChangesTableProvider::try_new(&ctx.state(), table, "main~1", Bound::Open, options).await?;
@@ -59,19 +67,27 @@ pub struct ChangesTableProvider {
     pub(crate) mark: Arc<Mark>,
     /// The `WHERE` conjuncts that the keep-deletes rule moved here.
     pub(crate) moved: Vec<Expr>,
-    /// How the filters that DataFusion pushes down treat deletes.
-    pub(crate) pushed: Rule,
+    pub(crate) filtering: Filtering,
     /// Whether this is the provider of a scan made by [`Self::named_scan`].
     pub(crate) is_named: bool,
     /// Whether its partitions may run on different machines.
     pub(crate) is_distributed: bool,
-    /// Whether the keep-deletes rule ran before its plan was sent here. The filters that are left
-    /// above it are then plain SQL.
-    pub(crate) was_analyzed_elsewhere: bool,
-    /// Those of the query that scans it, once the analyzer has run.
-    pub(crate) tables: Option<Arc<QueryTables>>,
+    pub(crate) origin: Origin,
     /// How often it looks for new commits, if it follows its table.
     pub(crate) follow: Option<Duration>,
+}
+
+/// What sees to it that the filters on a feed keep its deletes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Filtering {
+    /// The keep-deletes rule must, and has not met this provider.
+    NeedsRule,
+    /// The rule if it runs, and else the feed, for the filters that DataFusion pushes down.
+    PushedOnly,
+    /// The rule has the query's filters in hand. What is pushed down after it is plain SQL.
+    Settled,
+    /// Nothing: all filters are plain SQL.
+    Plain,
 }
 
 /// Marks a session whose physical plans run on several machines:
@@ -111,8 +127,42 @@ impl ChangesTableProvider {
     /// [`ChangeFeed::with_follow`](crate::ChangeFeed::with_follow) does. Dropping a query's stream
     /// stops it. Its session must be [registered](crate::register).
     pub fn with_follow(self, poll_interval: Duration) -> Self {
-        let mark = Mark::of_feed(&self.feed.schema, true, true);
-        Self { follow: Some(poll_interval), mark, ..self }
+        Self { follow: Some(poll_interval), ..self }.marked_anew()
+    }
+
+    /// Lets it be scanned without the keep-deletes rule. It then keeps unjudged deletes only for the
+    /// filters that DataFusion pushes into it, after its optimizer has rewritten them. A filter with
+    /// a subquery, and one that a wrapper holds back, drops them.
+    pub fn with_pushed_filters_only(self) -> Self {
+        Self { filtering: Filtering::PushedOnly, ..self }.marked_anew()
+    }
+
+    /// Makes every filter on it plain SQL, as [`ChangesOptions::plain_sql`] does. It needs no rule.
+    pub fn with_plain_sql(self) -> Self {
+        Self { filtering: Filtering::Plain, ..self }.marked_anew()
+    }
+
+    pub(crate) fn marked_anew(self) -> Self {
+        let keeps_deletes = matches!(self.filtering, Filtering::NeedsRule | Filtering::PushedOnly);
+        Self {
+            mark: Mark::of_feed(&self.feed.schema, keeps_deletes, self.follow.is_some()),
+            ..self
+        }
+    }
+
+    /// Where its table is.
+    pub fn source(&self) -> &TableSource {
+        &self.feed.source
+    }
+
+    /// Its `from` and its `to`, as they were given.
+    pub fn bounds(&self) -> (&Bound, &Bound) {
+        (&self.feed.bounds.from, &self.feed.bounds.to)
+    }
+
+    /// The options that it was made with.
+    pub fn options(&self) -> &ChangesOptions {
+        &self.feed.options
     }
 
     /// The id of the Iceberg schema that the output has.
@@ -129,72 +179,93 @@ impl ChangesTableProvider {
 
     /// What a scan without filters would read now. It opens no data file.
     pub async fn plan(&self, session: &dyn Session) -> Result<DeltaPlan> {
-        Ok(self.prepare(session, None, &[], None).await?.plan)
+        plan_of(&self.feed, &self.feed.source.load(session).await?, session).await
     }
 
-    fn query(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        pushed: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<Query> {
-        let moved = self.moved.iter().map(|expr| (expr.clone(), Rule::KeepDeletes));
-        let conjuncts = moved.chain(pushed.iter().map(|expr| (expr.clone(), self.pushed)));
-        let conjuncts = conjuncts.map(|(expr, rule)| Conjunct { expr, rule }).collect_vec();
-        self.feed.query(session, projection, &conjuncts, limit)
-    }
-
-    async fn prepare(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        pushed: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<PlannedFeed> {
-        let query = self.query(session, projection, pushed, limit)?;
-        let table =
-            self.tables.clone().unwrap_or_default().load(&self.feed.source, session).await?;
-        let window = self.feed.window(&table).await?;
-        let planned =
-            PlannedFeed::new(query.clone(), &window, &session.task_ctx(), self.is_distributed)
-                .await?;
-        // A column that shares its name with a change column is ambiguous to a conjunct.
-        if self.is_distributed
-            || with_rules(session).is_none()
-            || self.output().check_names().is_err()
-        {
-            return Ok(planned);
+    /// How the filters that reach a scan in `session` treat deletes.
+    fn rule_for_pushed(&self, session: &dyn Session) -> Result<Rule> {
+        // The rule cannot reach a provider behind a wrapper, to say that it has run.
+        let has_rules = |state: &SessionState| {
+            state.analyzer().rules.iter().any(|rule| rule.name() == MARK_FILTERS)
+                && state.optimizers().iter().any(|rule| rule.name() == KEEP_DELETES)
+        };
+        let has_rules = || session.as_any().downcast_ref().is_some_and(has_rules);
+        match self.filtering {
+            Filtering::Settled | Filtering::Plain => Ok(Rule::Plain),
+            _ if self.mark.was_found_wrapped() && has_rules() => Ok(Rule::Plain),
+            Filtering::PushedOnly => Ok(Rule::KeepDeletes),
+            Filtering::NeedsRule if has_rules() => Err(Error::invalid(
+                "the keep-deletes rule did not meet this feed, so a filter could drop a delete; \
+                 put it in the plan before that is analyzed, behind a wrapper that forwards its \
+                 schema's fields with the change type, or choose `with_pushed_filters_only` or \
+                 `with_plain_sql` on the provider",
+            )),
+            Filtering::NeedsRule => Err(lacks_rules()),
         }
-        // A bound such as '2 hours ago' would name another snapshot later.
-        let bounds = Bounds { from: window.from.into(), to: window.to.into(), may_rewind: true };
-        Ok(planned.with_replan(replan(table.clone(), bounds, self.feed.options.clone(), query)))
     }
 
-    /// A scan whose name tells this feed from any other. DataFusion compares scans by name and
-    /// not by provider, and would otherwise answer two feeds in one query with the same rows.
+    /// A scan of it in the place of the scan `like`, whose name tells it from any other feed.
     pub(crate) fn named_scan(self, like: Option<&TableScan>) -> DataFusionResult<LogicalPlan> {
         let conjuncts = self.moved.iter().map(|conjunct| format!(" WHERE {conjunct}")).join("");
         // An expression prints without its parentheses, so its text does not identify it.
         let hash = FixedState::default().hash_one(&self.moved);
         let hash = if self.moved.is_empty() { String::new() } else { format!(" #{hash:016x}") };
         let live = if self.follow.is_some() { " followed" } else { "" };
-        let name =
-            TableReference::bare(printable(&format!("{}{live}{conjuncts}{hash}", self.feed.name)));
-        let source = provider_as_source(Arc::new(Self { is_named: true, ..self }));
-        let (projection, fetch) =
-            like.map_or((None, None), |scan| (scan.projection.clone(), scan.fetch));
-        let filters = like
-            .into_iter()
-            .flat_map(|scan| scan.filters.clone())
-            .map(unqualified)
-            .try_collect()?;
-        TableScan::try_new(name, source, projection, filters, fetch).map(LogicalPlan::TableScan)
+        let name = format!("{}{live}{conjuncts}{hash}", self.feed.name);
+        named_scan(&name, &self.origin.clone(), Self { is_named: true, ..self }, like)
     }
 
     pub(crate) fn output(&self) -> &Output {
         &self.feed.output
     }
+}
+
+pub(crate) fn lacks_rules() -> Error {
+    Error::invalid(
+        "the query was planned without the rules that keep a filter from dropping a delete; add \
+         `datafusion_iceberg_changes::register(&ctx)?;`, or choose `with_pushed_filters_only` or \
+         `with_plain_sql` on the provider. `register` must come after the session's rules are set, \
+         and before the query is planned",
+    )
+}
+
+pub(super) fn pushdown_of(filter: &Expr) -> TableProviderFilterPushDown {
+    match is_self_contained(filter) {
+        true => TableProviderFilterPushDown::Exact,
+        false => TableProviderFilterPushDown::Unsupported,
+    }
+}
+
+/// What a scan of `feed` without filters reads in `table`.
+pub(super) async fn plan_of(
+    feed: &BoundFeed,
+    table: &LoadedTable,
+    session: &dyn Session,
+) -> Result<DeltaPlan> {
+    let (query, window) = (feed.query(session, None, &[], None)?, feed.window(table).await?);
+    Ok(PlannedFeed::new(query, &window, &session.task_ctx(), false).await?.plan)
+}
+
+/// The operator for `query` on the steps that `feed` has in `table`.
+pub(super) async fn scan_bounded(
+    feed: &BoundFeed,
+    query: Query,
+    table: &LoadedTable,
+    session: &dyn Session,
+    is_distributed: bool,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let is_distributed =
+        is_distributed || session.config().get_extension::<Distributed>().is_some();
+    let window = feed.window(table).await?;
+    let planned =
+        PlannedFeed::new(query.clone(), &window, &session.task_ctx(), is_distributed).await?;
+    // A column that shares its name with a change column is ambiguous to a conjunct.
+    if is_distributed || with_rules(session).is_none() || feed.output.check_names().is_err() {
+        return planned.into_operator();
+    }
+    // A bound such as '2 hours ago' would name another snapshot later.
+    let bounds = Bounds { from: window.from.into(), to: window.to.into(), may_rewind: true };
+    planned.with_replan(replan(table.clone(), bounds, feed.options.clone(), query)).into_operator()
 }
 
 fn replan(table: LoadedTable, bounds: Bounds, options: ChangesOptions, query: Query) -> Replan {
@@ -211,15 +282,15 @@ fn replan(table: LoadedTable, bounds: Bounds, options: ChangesOptions, query: Qu
 
 impl From<BoundFeed> for ChangesTableProvider {
     fn from(feed: BoundFeed) -> Self {
+        let is_plain = feed.options.plain_sql;
         Self {
-            mark: Mark::of_feed(&feed.schema, true, false),
+            mark: Mark::of_feed(&feed.schema, !is_plain, false),
             feed: Arc::new(feed),
             moved: vec![],
-            pushed: Rule::KeepDeletes,
+            filtering: if is_plain { Filtering::Plain } else { Filtering::NeedsRule },
             is_named: false,
             is_distributed: false,
-            was_analyzed_elsewhere: false,
-            tables: None,
+            origin: Origin::default(),
             follow: None,
         }
     }
@@ -243,11 +314,7 @@ impl TableProvider for ChangesTableProvider {
         &self,
         filters: &[&Expr],
     ) -> DataFusionResult<Vec<TableProviderFilterPushDown>> {
-        let support = |filter: &&Expr| match is_self_contained(filter) {
-            true => TableProviderFilterPushDown::Exact,
-            false => TableProviderFilterPushDown::Unsupported,
-        };
-        Ok(filters.iter().map(support).collect())
+        Ok(filters.iter().copied().map(pushdown_of).collect())
     }
 
     async fn scan(
@@ -257,32 +324,33 @@ impl TableProvider for ChangesTableProvider {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        if let Some(poll_interval) = self.follow {
-            let state = with_rules(session).ok_or_else(|| {
-                Error::invalid(
-                    "a feed can follow its table only in a session that was given to `register`",
-                )
-            })?;
-            let query = self.query(session, projection, filters, None)?;
-            return Ok(Arc::new(LiveChangesExec::new(
-                self.feed.clone(),
-                query,
-                poll_interval,
-                state.clone(),
-            )?));
-        }
-        let is_distributed =
-            self.is_distributed || session.config().get_extension::<Distributed>().is_some();
-        let scan = |tables| async move {
-            let scanned = Self { is_distributed, tables: Some(tables), ..self.clone() };
-            scanned.prepare(session, projection, filters, limit).await?.into_operator()
+        let rule = self.rule_for_pushed(session).map_err(|e| e.in_table(self.source().name()))?;
+        let (opened, feed, pushed) = self.origin.open_feed(&self.feed, filters, session).await?;
+        let projection = projection_in(&feed.schema, &self.feed.schema, projection)?;
+        // An engine's row policy is among the pushed filters, and must hide rows from the others.
+        let pushed = pushed.into_iter().map(|expr| Conjunct { expr, rule });
+        let moved = self.moved.iter().cloned();
+        let conjuncts = pushed.chain(moved.map(|expr| Conjunct { expr, rule: Rule::KeepDeletes }));
+        let limit = limit.filter(|_| self.follow.is_none());
+        let query = feed.query(session, Some(&projection), &conjuncts.collect_vec(), limit)?;
+        let Some(poll_interval) = self.follow else {
+            let operator = scan_bounded(&feed, query, &opened.table, session, self.is_distributed);
+            let operator = operator.await?;
+            return Ok(opened.finish(operator));
         };
-        if let Some(tables) = &self.tables {
-            return Ok(scan(tables.clone()).await?);
-        }
-        let run = Run::of(session);
-        let operator = scan(run.tables.clone()).await?;
-        run.add(&operator);
-        Ok(operator)
+        let has_rules = |state: &&SessionState| {
+            state.optimizers().iter().any(|rule| rule.name() == KEEP_DELETES)
+        };
+        let state = session.as_any().downcast_ref().filter(has_rules).ok_or_else(|| {
+            Error::invalid(
+                "a feed can follow its table only in a session that was given to `register`",
+            )
+        })?;
+        Ok(opened.finish(Arc::new(LiveChangesExec::new(
+            feed,
+            query,
+            poll_interval,
+            state.clone(),
+        )?)))
     }
 }

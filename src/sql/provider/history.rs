@@ -10,26 +10,24 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{ScalarValue, TableReference};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::ScalarValue;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::functions_window::expr_fn::{lead, row_number};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs,
-    ScalarUDF, ScalarUDFImpl, Signature, TableProviderFilterPushDown, TableScan, TableType,
-    Volatility, ident, lit, when,
+    ScalarUDF, ScalarUDFImpl, Signature, TableProviderFilterPushDown, TableType, Volatility, ident,
+    lit, when,
 };
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use itertools::Itertools;
 
 use super::changes::ChangesTableProvider;
-use super::query_tables::QueryTables;
+use super::named_scan::named_scan;
+use super::origin::{Origin, projection_in};
 use crate::exec::comparable;
-use crate::model::{
-    Bound, ChangeType, ChangesOptions, Dialect, Error, Result, arrow_schema, printable,
-};
+use crate::model::{Bound, ChangeType, ChangesOptions, Dialect, Error, Result, arrow_schema};
 use crate::request::{BoundFeed, Bounds, column_names, is_self_contained, unqualified};
 use crate::sql::marks::Mark;
 use crate::table::LoadedTable;
@@ -50,12 +48,11 @@ pub(crate) struct History {
     mark: Arc<Mark>,
     /// Whether this is the provider of a scan whose name tells it from other histories.
     is_named: bool,
-    /// Those of the query that scans it, once the analyzer has run.
-    pub tables: Option<Arc<QueryTables>>,
+    pub origin: Origin,
 }
 
 impl History {
-    pub fn new(feed: BoundFeed) -> Result<Self> {
+    pub fn new(feed: Arc<BoundFeed>, origin: Origin) -> Result<Self> {
         let time = DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()));
         let added = [
             Field::new("_valid_from", time.clone(), true),
@@ -73,7 +70,7 @@ impl History {
         }
         let fields: Fields = table.fields().iter().cloned().chain(added.map(Arc::new)).collect();
         let mark = Mark::of_table(&Schema::new(fields));
-        Ok(Self { feed: Arc::new(feed), mark, is_named: false, tables: None })
+        Ok(Self { feed, mark, is_named: false, origin })
     }
 
     fn columns(&self) -> impl Iterator<Item = Expr> {
@@ -93,12 +90,12 @@ impl History {
         // Pairing would only rename the changes, and hold filters back.
         let options = self.feed.options.clone();
         let net = options.net || is_start;
-        let options = ChangesOptions { key: None, updates: None, net, ..options };
+        let options = ChangesOptions { key: None, updates: None, net, plain_sql: true, ..options };
         let (source, schema_id) = (table.clone().into(), Some(self.feed.schema_id()));
         let feed = BoundFeed::bind(session, source, table, bounds, options, schema_id).await?;
         let mut rows = LogicalPlanBuilder::from(ChangesTableProvider::from(feed).named_scan(None)?);
         for filter in filters {
-            rows = rows.filter(unqualified(filter.clone())?.is_true())?;
+            rows = rows.filter(unqualified(filter.clone())?)?;
         }
         let values = ScalarUDF::from(Values(Signature::variadic_any(Volatility::Immutable)));
         let is_insert = ident("_change_type").eq(lit(ChangeType::Insert.name(Dialect::Iceberg)));
@@ -110,6 +107,38 @@ impl History {
             ident("_commit_timestamp").alias(TIME),
         ];
         rows.project(self.columns().chain(labels))
+    }
+
+    async fn plan(
+        &self,
+        session: &dyn Session,
+        table: &LoadedTable,
+        projection: &[usize],
+        filters: &[Expr],
+    ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        let window = self.feed.window(table).await?;
+        let Some(to) = window.to else {
+            return Ok(Arc::new(EmptyExec::new(Arc::new(self.mark.schema.project(projection)?))));
+        };
+        let bounds = Bounds { from: window.from.into(), to: to.into(), may_rewind: false };
+        let mut changes = self.changes(session, table, bounds, false, filters).await?;
+        if let Some(from) = window.from {
+            if table.snapshot(from).is_none() {
+                let problem = format!("`from` (snapshot {from}) has expired, and its rows with it");
+                return Err(Error::needs_full_reload(problem).in_table(table.name()).into());
+            }
+            let bounds = Bounds { from: Bound::Open, to: from.into(), may_rewind: false };
+            let rows = self.changes(session, table, bounds, true, filters).await?;
+            changes = changes.union(rows.build()?)?;
+        }
+        let selected = projection.iter().map(|at| ident(self.mark.schema.field(*at).name()));
+        let plan = self.versions(changes)?.project(selected.collect_vec())?.build()?;
+        let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
+            return session.create_physical_plan(&plan).await;
+        };
+        // It is optimized with the rest of the query, and not every rule can run twice.
+        let planner = SessionStateBuilder::new_from_existing(state.clone());
+        planner.with_physical_optimizer_rules(vec![]).build().create_physical_plan(&plan).await
     }
 
     /// All columns of the versions that `changes` begin.
@@ -152,13 +181,9 @@ impl TableProvider for History {
     }
 
     fn get_logical_plan(&self) -> Option<Cow<'_, LogicalPlan>> {
-        if self.is_named {
-            return None;
-        }
-        let name = TableReference::bare(printable(&format!("history of {}", self.feed.name)));
-        let source = provider_as_source(Arc::new(Self { is_named: true, ..self.clone() }));
-        let scan = TableScan::try_new(name, source, None, vec![], None).ok()?;
-        Some(Cow::Owned(LogicalPlan::TableScan(scan)))
+        let named = (!self.is_named).then(|| Self { is_named: true, ..self.clone() })?;
+        let name = format!("history of {}", self.feed.name);
+        named_scan(&name, &self.origin, named, None).ok().map(Cow::Owned)
     }
 
     fn supports_filters_pushdown(
@@ -183,33 +208,11 @@ impl TableProvider for History {
         filters: &[Expr],
         _: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let projection =
-            projection.cloned().unwrap_or_else(|| (0..self.mark.schema.fields().len()).collect());
-        let table =
-            self.tables.clone().unwrap_or_default().load(&self.feed.source, session).await?;
-        let window = self.feed.window(&table).await?;
-        let Some(to) = window.to else {
-            return Ok(Arc::new(EmptyExec::new(Arc::new(self.mark.schema.project(&projection)?))));
-        };
-        let bounds = Bounds { from: window.from.into(), to: to.into(), may_rewind: false };
-        let mut changes = self.changes(session, &table, bounds, false, filters).await?;
-        if let Some(from) = window.from {
-            if table.snapshot(from).is_none() {
-                let problem = format!("`from` (snapshot {from}) has expired, and its rows with it");
-                return Err(Error::needs_full_reload(problem).in_table(table.name()).into());
-            }
-            let bounds = Bounds { from: Bound::Open, to: from.into(), may_rewind: false };
-            let rows = self.changes(session, &table, bounds, true, filters).await?;
-            changes = changes.union(rows.build()?)?;
-        }
-        let selected = projection.iter().map(|at| ident(self.mark.schema.field(*at).name()));
-        let plan = self.versions(changes)?.project(selected.collect_vec())?.build()?;
-        let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
-            return session.create_physical_plan(&plan).await;
-        };
-        // It is optimized with the rest of the query, and not every rule can run twice.
-        let planner = SessionStateBuilder::new_from_existing(state.clone());
-        planner.with_physical_optimizer_rules(vec![]).build().create_physical_plan(&plan).await
+        let (opened, feed, filters) = self.origin.open_feed(&self.feed, filters, session).await?;
+        let now = Self::new(feed, Origin::default())?;
+        let projection = projection_in(&now.mark.schema, &self.mark.schema, projection)?;
+        let operator = now.plan(session, &opened.table, &projection, &filters).await?;
+        Ok(opened.finish(operator))
     }
 }
 

@@ -5,73 +5,98 @@ use std::sync::Arc;
 
 use arrow::array::{
     ArrayRef, BooleanArray, Int32Array, Int64Array, ListBuilder, RecordBatch, StringArray,
-    StringBuilder, TimestampMicrosecondArray,
+    StringBuilder, TimestampMicrosecondArray, new_null_array,
 };
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::TableReference;
 use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::datasource::provider_as_source;
 use datafusion::error::Result as DataFusionResult;
-use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use super::changes::ChangesTableProvider;
-use super::query_tables::QueryTables;
+use super::changes::plan_of;
+use super::named_scan::named_scan;
+use super::origin::Origin;
 use super::summaries::{engine, is_writers_own, summaries, summary_type};
 use crate::catalog::TableSource;
-use crate::model::{Result, printable};
+use crate::model::{Error, Policy, Result};
 use crate::plan::{DeltaPlan, Step};
+use crate::request::BoundFeed;
+use crate::sql::marks::Mark;
 use crate::table::{Content, LoadedTable, Snapshot};
 
 /// A listing of the version of a table that the query which scans it sees.
 #[derive(Clone, Debug)]
 pub(crate) struct Listing {
     pub listed: Listed,
-    /// The name of the scan to make, unless this is that scan's provider. DataFusion compares scans
-    /// by name, and would otherwise answer two listings in one query with the same rows.
+    /// The name of its [`named_scan`], unless this is that scan's provider.
     pub scan_name: Option<String>,
-    /// Those of the query that scans it, once the analyzer has run.
-    pub tables: Option<Arc<QueryTables>>,
+    pub origin: Origin,
+    mark: Arc<Mark>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Listed {
     Snapshots {
         source: TableSource,
+        policy: Option<Arc<Policy>>,
         /// The stores and caches of the session that made it.
         #[cfg(feature = "proto")]
         files: Box<crate::storage::Files>,
     },
-    Steps(ChangesTableProvider),
+    Steps(Arc<BoundFeed>),
 }
 
 impl Listing {
-    pub fn snapshots(source: TableSource, table: &LoadedTable) -> Self {
+    pub fn snapshots(
+        source: TableSource,
+        table: &LoadedTable,
+        policy: Option<Arc<Policy>>,
+        origin: Origin,
+    ) -> Self {
         let name = format!("snapshots({})", table.versioned_name(table.current_schema_id()));
         let listed = Listed::Snapshots {
             source,
+            policy,
             #[cfg(feature = "proto")]
             files: Box::new(table.files.clone()),
         };
-        Self { listed, scan_name: Some(name), tables: None }
+        let mark = Mark::of_table(&schema_of(snapshot_columns()));
+        Self { listed, scan_name: Some(name), origin, mark }
     }
 
-    pub fn steps(feed: ChangesTableProvider) -> Self {
-        let name = format!("plan of {}", feed.feed.name);
-        Self { listed: Listed::Steps(feed), scan_name: Some(name), tables: None }
+    pub fn steps(feed: Arc<BoundFeed>, origin: Origin) -> Result<Self> {
+        check_unrestricted(&feed)?;
+        let scan_name = Some(format!("plan of {}", feed.name));
+        let mark = Mark::of_table(&schema_of(STEP_COLUMNS));
+        Ok(Self { listed: Listed::Steps(feed), scan_name, origin, mark })
     }
+}
+
+fn check_unrestricted(feed: &BoundFeed) -> Result<()> {
+    if feed.options.policy.is_none() {
+        return Ok(());
+    }
+    let problem = "access to the table is restricted, and a plan would tell of all its files";
+    Err(Error::invalid(problem).in_table(feed.source.name()))
+}
+
+/// `snapshots` without what writers record of a commit's rows.
+fn without_summaries(snapshots: &RecordBatch) -> Result<RecordBatch> {
+    let columns = snapshots.schema_ref().fields().iter().zip(snapshots.columns());
+    let columns = columns.map(|(field, column)| match field.name().as_str() {
+        "operation" | "summary" => new_null_array(field.data_type(), column.len()),
+        _ => column.clone(),
+    });
+    Ok(RecordBatch::try_new(snapshots.schema(), columns.collect())?)
 }
 
 #[async_trait]
 impl TableProvider for Listing {
     fn schema(&self) -> SchemaRef {
-        match self.listed {
-            Listed::Snapshots { .. } => schema_of(snapshot_columns()),
-            Listed::Steps(_) => schema_of(STEP_COLUMNS),
-        }
+        self.mark.schema.clone()
     }
 
     fn table_type(&self) -> TableType {
@@ -79,30 +104,36 @@ impl TableProvider for Listing {
     }
 
     fn get_logical_plan(&self) -> Option<Cow<'_, LogicalPlan>> {
-        let name = TableReference::bare(printable(self.scan_name.as_ref()?));
-        let source = provider_as_source(Arc::new(Self { scan_name: None, ..self.clone() }));
-        let scan = TableScan::try_new(name, source, None, vec![], None).ok()?;
-        Some(Cow::Owned(LogicalPlan::TableScan(scan)))
+        let (name, named) = (self.scan_name.as_ref()?, Self { scan_name: None, ..self.clone() });
+        named_scan(name, &self.origin, named, None).ok().map(Cow::Owned)
     }
 
     async fn scan(
         &self,
         session: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let (schema, tables) = (self.schema(), self.tables.clone());
-        let rows = match &self.listed {
-            Listed::Snapshots { source, .. } => {
-                let table = tables.unwrap_or_default().load(source, session).await?;
-                list_snapshots(&table)?.project(&(0..schema.fields().len()).collect_vec())?
+        let (opened, rows) = match &self.listed {
+            Listed::Snapshots { source, policy, .. } => {
+                let opened = self.origin.open(source, policy, session).await?;
+                let columns = (0..self.mark.schema.fields().len()).collect_vec();
+                let rows = list_snapshots(&opened.table)?.project(&columns)?;
+                let rows = if opened.policy.is_some() { without_summaries(&rows)? } else { rows };
+                (opened, rows)
             }
             Listed::Steps(feed) => {
-                list_steps(&ChangesTableProvider { tables, ..feed.clone() }.plan(session).await?)?
+                let (opened, feed, _) = self.origin.open_feed(feed, filters, session).await?;
+                check_unrestricted(&feed)?;
+                let rows = list_steps(&plan_of(&feed, &opened.table, session).await?)?;
+                (opened, rows)
             }
         };
-        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], schema, projection.cloned())?)
+        let schema = rows.schema();
+        let operator =
+            MemorySourceConfig::try_new_exec(&[vec![rows]], schema, projection.cloned())?;
+        Ok(opened.finish(operator))
     }
 }
 

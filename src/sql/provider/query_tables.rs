@@ -1,24 +1,15 @@
 //! The one version of each table that a query sees, however often it scans it.
-//!
-//! DataFusion tells a provider nothing about the query that scans it, so a query is told by:
-//!
-//! | When | By |
-//! |---|---|
-//! | [`sql`](crate::sql()) plans it | [`QueryTables::planning`]; its first run takes those tables over |
-//! | it runs in a registered session | an analyzer rule, which hands its providers one `QueryTables` |
-//! | it runs in another session | its [`Run`] |
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
 use datafusion::catalog::Session;
-use datafusion::physical_plan::ExecutionPlan;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::catalog::TableSource;
-use crate::model::{Metrics, Result};
+use crate::model::{Error, Metrics, Policy, Result};
+use crate::sql::access::{Grant, no_such_table};
 use crate::storage::Caches;
 use crate::table::LoadedTable;
 
@@ -26,7 +17,8 @@ tokio::task_local! {
     static PLANNING: Arc<QueryTables>;
 }
 
-/// The tables that one query has loaded. In a session's config, those that its planning loaded.
+/// The tables that one query has loaded. In a session's config, those that its planning loaded,
+/// which its first run takes over.
 #[derive(Default)]
 pub(crate) struct QueryTables(Mutex<Vec<(TableSource, Arc<OnceCell<LoadedTable>>)>>);
 
@@ -62,6 +54,23 @@ impl QueryTables {
         Ok(table)
     }
 
+    /// The source of `grant` under the name `name`, the query's version of it, and what it hides.
+    pub async fn load_granted(
+        &self,
+        grant: Grant,
+        name: &str,
+        session: &dyn Session,
+    ) -> Result<(TableSource, LoadedTable, Option<Arc<Policy>>)> {
+        let source = grant.source.clone().with_name(name);
+        // A catalog's error for a missing table lists its neighbours.
+        let table = self.load(&source, session).await.map_err(|error| match error.concealed() {
+            Error::InvalidRequest(_) => no_such_table().in_table(name),
+            other => other.in_table(name),
+        })?;
+        let policy = grant.policy(&table, session)?;
+        Ok((source, table, policy))
+    }
+
     fn version_of(&self, source: &TableSource) -> Arc<OnceCell<LoadedTable>> {
         let mut tables = self.0.lock();
         if let Some((_, version)) = tables.iter().find(|(other, _)| other.is_same_table(source)) {
@@ -76,51 +85,5 @@ impl QueryTables {
 impl fmt::Debug for QueryTables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("QueryTables")
-    }
-}
-
-/// A query that may still be planning its scans, in a session that lacks the analyzer rule.
-///
-/// The scans of one query get states of one session with one start time. So do those of a kept
-/// `DataFrame`'s next run, but by then the last run's operators have started or are gone.
-#[derive(Default)]
-pub(crate) struct Run {
-    session_id: String,
-    started: Option<DateTime<Utc>>,
-    pub tables: Arc<QueryTables>,
-    operators: Mutex<Vec<Weak<dyn ExecutionPlan>>>,
-}
-
-impl Run {
-    pub fn of(session: &dyn Session) -> Arc<Self> {
-        static RUNS: Mutex<Vec<Arc<Run>>> = Mutex::new(Vec::new());
-        let mut runs = RUNS.lock();
-        let is_scanning = |run: &Arc<Run>| Arc::strong_count(run) > 1;
-        runs.retain(|run| is_scanning(run) || run.has_waiting_operators());
-
-        let session_id = session.session_id().to_owned();
-        let started = session.execution_props().query_execution_start_time;
-        let is_this = |run: &&Arc<Run>| run.session_id == session_id && run.started == started;
-        if let Some(run) = runs.iter().find(is_this) {
-            return run.clone();
-        }
-        let run = Arc::new(Run { session_id, started, ..Default::default() });
-        runs.push(run.clone());
-        run
-    }
-
-    pub fn add(&self, operator: &Arc<dyn ExecutionPlan>) {
-        self.operators.lock().push(Arc::downgrade(operator));
-    }
-
-    fn has_waiting_operators(&self) -> bool {
-        let is_waiting = |operator: &Weak<dyn ExecutionPlan>| {
-            let has_started = |operator: Arc<dyn ExecutionPlan>| {
-                operator.metrics().and_then(|metrics| metrics.output_rows()).is_some()
-            };
-            operator.upgrade().is_some_and(|operator| !has_started(operator))
-        };
-        let operators = self.operators.lock();
-        !operators.is_empty() && operators.iter().all(is_waiting)
     }
 }

@@ -1,17 +1,19 @@
-//! Bridges DataFusion's synchronous table functions and the asynchronous loading of a table.
+//! Waits for a table where DataFusion cannot: in a table function, a codec or a list of names.
 
-use std::sync::LazyLock;
-use std::sync::mpsc::{RecvTimeoutError, sync_channel};
-use std::time::Duration;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
-use datafusion::common::runtime::SpawnedTask;
-use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
-use tracing::{Instrument, instrument::WithSubscriber};
+use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor, worker_index};
 
 use crate::model::{Error, Result};
 
-/// A client whose connections belong to the blocked runtime would wait for ever.
+/// A client whose connections belong to a blocked runtime would wait for ever.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// A blocked runtime holds back the wake-ups of `yield_now`.
+const POLL_AGAIN_AFTER: Duration = Duration::from_millis(50);
 
 /// Long-lived, because clients keep connections that die with the runtime that opened them.
 static BACKGROUND: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
@@ -22,59 +24,42 @@ static BACKGROUND: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         .build()
 });
 
-thread_local! {
-    /// Set while this thread plans for a runtime that goes on running without it.
-    static RUNNING: std::cell::RefCell<Option<Handle>> = const { std::cell::RefCell::new(None) };
+/// Polls `work` on this thread, so that it sees the caller's task-locals. Its timers, sockets and
+/// file reads go to a runtime of our own, so it needs no thread of the caller's, which may all be
+/// waiting here.
+pub(crate) fn wait_for<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let background = BACKGROUND
+        .as_ref()
+        .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
+    let wait = || {
+        let _context = background.enter();
+        poll_until_ready(tokio::task::coop::unconstrained(work))
+    };
+    let has_workers = Handle::try_current()
+        .is_ok_and(|handle| handle.runtime_flavor() == RuntimeFlavor::MultiThread);
+    // Only a worker has tasks to hand over. In a `LocalSet`, which runs on none, this would panic.
+    if has_workers && worker_index().is_some() { tokio::task::block_in_place(wait) } else { wait() }
 }
 
-/// Waits for `work` on whatever thread the planner runs.
-pub(crate) fn wait_for<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let current = Handle::try_current()
-        .ok()
-        .filter(|handle| handle.runtime_flavor() == RuntimeFlavor::MultiThread);
-    let running = RUNNING.with_borrow(Clone::clone);
-    let must_leave_worker =
-        running.is_none() && current.is_some() && tokio::task::try_id().is_some();
-    let (runtime, patience) = match running.or(current) {
-        Some(runtime) => (runtime, Duration::MAX),
-        None => {
-            let background = BACKGROUND
-                .as_ref()
-                .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
-            (background.handle().clone(), PATIENCE)
-        }
-    };
-    let (sender, receiver) = sync_channel(1);
-    let task = runtime.spawn(
-        async move { sender.send(work.await).is_ok() }.in_current_span().with_current_subscriber(),
-    );
-    let receive = || receiver.recv_timeout(patience);
-    match if must_leave_worker { tokio::task::block_in_place(receive) } else { receive() } {
-        Ok(result) => result,
-        Err(RecvTimeoutError::Disconnected) => Err(Error::bug("loading a table ended early")),
-        Err(RecvTimeoutError::Timeout) => {
-            task.abort();
-            Err(Error::unavailable(
-                "loading the table took over a minute; on a current-thread runtime, run the query \
-                 with this crate's `sql` function, which does not block the runtime",
-            ))
+fn poll_until_ready<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let (mut work, started) = (pin!(work), Instant::now());
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    while started.elapsed() < PATIENCE {
+        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(outcome) => return outcome,
+            Poll::Pending => thread::park_timeout(POLL_AGAIN_AFTER),
         }
     }
+    Err(Error::unavailable(
+        "loading the table took over a minute while it blocked the planner; plan the query with \
+         this crate's `sql` or `load_tables`, which block no thread",
+    ))
 }
 
-/// Runs `planning` on a thread of its own, where [`wait_for`] blocks nothing else.
-pub(crate) async fn off_runtime<T: Send + 'static>(
-    planning: impl Future<Output = T> + Send + 'static,
-) -> Result<T> {
-    let (runtime, planning) =
-        (Handle::current(), planning.in_current_span().with_current_subscriber());
-    let task = SpawnedTask::spawn_blocking(move || {
-        RUNNING.set(Some(runtime.clone()));
-        let planned = runtime.block_on(planning);
-        RUNNING.set(None);
-        planned
-    });
-    task.join_unwind().await.map_err(|error| Error::bug(error.to_string()))
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }

@@ -10,9 +10,10 @@ use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 
 use super::catalog::{LocalFirst, register_catalog};
+use super::table::register_table;
 use crate::catalog::{GuessVersions, TableResolver};
 use crate::model::{Error, Result};
-use crate::sql::provider::{CurrentRows, register_table};
+use crate::sql::provider::TableRowsProvider;
 
 impl TableResolver {
     /// Registers the tables and catalogs that `query` may name. No catalog is contacted.
@@ -51,7 +52,7 @@ impl TableResolver {
         for table in if is_mentioned { mentioned } else { others } {
             match ctx.table_provider(table.name()).await {
                 // Its columns may have changed since an earlier query.
-                Ok(earlier) if earlier.is::<CurrentRows>() && is_mentioned => {
+                Ok(earlier) if earlier.is::<TableRowsProvider>() && is_mentioned => {
                     drop(ctx.deregister_table(table.name())?)
                 }
                 Ok(_) => continue,

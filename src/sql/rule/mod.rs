@@ -2,8 +2,12 @@
 
 mod apply_order;
 mod keep_deletes;
-mod ready_query;
+mod needs_grant;
+mod one_plan;
+mod shallow_expressions;
 
 pub(crate) use apply_order::MatchApplyOrder;
-pub(crate) use keep_deletes::{KeepDeletes, NAME};
-pub(crate) use ready_query::ReadyQuery;
+pub(crate) use keep_deletes::{KeepDeletes, MarkFilters};
+pub(crate) use needs_grant::NeedsGrant;
+pub(crate) use one_plan::OnePlan;
+pub(crate) use shallow_expressions::ShallowExpressions;

@@ -1,7 +1,7 @@
-//! Statements that the crate's `sql` function runs or checks itself.
+//! Parses, loads and runs a statement without blocking a thread.
 
 mod endless;
+mod run;
 mod show_tables;
 
-pub(crate) use endless::check_finishes;
-pub(crate) use show_tables::{show_tables, tables_to_show};
+pub use run::{load_tables, parse_sql, sql, sql_with_options};

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use datafusion::catalog::CatalogProvider;
 use datafusion::prelude::{DataFrame, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ShowStatementOptions};
 use itertools::Itertools;
 
 use crate::model::{Error, Result};
-use crate::sql::resolve::{LazyCatalog, LocalFirst};
+use crate::sql::resolve::{LocalFirst, granted_among, namespaces_of, tables_of};
 
 /// The parts of the name after `IN`, if `statement` is `SHOW TABLES [IN name]`.
 pub(crate) fn tables_to_show(statement: &Statement) -> Option<Vec<String>> {
@@ -32,7 +31,8 @@ pub(crate) fn tables_to_show(statement: &Statement) -> Option<Vec<String>> {
 
 /// The tables in `place`, which is a catalog, a namespace, both or nothing.
 pub(crate) async fn show_tables(ctx: &SessionContext, place: &[String]) -> Result<DataFrame> {
-    let default = ctx.copied_config().options().catalog.default_catalog.clone();
+    let state = ctx.state();
+    let default = state.config_options().catalog.default_catalog.clone();
     // The other catalogs of a configuration file may be out of reach.
     let has_default_lake = ctx.catalog(&default).is_some_and(|catalog| catalog.is::<LocalFirst>());
     let (names, namespace) = match place {
@@ -59,9 +59,8 @@ pub(crate) async fn show_tables(ctx: &SessionContext, place: &[String]) -> Resul
             if wanted.is_empty() || namespace == wanted {
                 is_found = true;
                 let tables = tables_of(catalog.as_ref(), &namespace).await?;
-                rows.extend(
-                    tables.into_iter().map(|table| [name.clone(), namespace.clone(), table]),
-                );
+                let tables = granted_among(&state, name, &namespace, tables).await?.into_iter();
+                rows.extend(tables.map(|table| [name.clone(), namespace.clone(), table]));
             }
         }
     }
@@ -77,20 +76,4 @@ pub(crate) async fn show_tables(ctx: &SessionContext, place: &[String]) -> Resul
         (name, Arc::new(values) as ArrayRef)
     });
     Ok(ctx.read_batch(RecordBatch::try_from_iter(columns)?)?)
-}
-
-async fn namespaces_of(catalog: &dyn CatalogProvider) -> Result<Vec<String>> {
-    match catalog.downcast_ref::<LazyCatalog>() {
-        Some(lake) => lake.0.namespaces().await,
-        None => Ok(catalog.schema_names().into_iter().sorted().collect()),
-    }
-}
-
-async fn tables_of(catalog: &dyn CatalogProvider, namespace: &str) -> Result<Vec<String>> {
-    match catalog.downcast_ref::<LazyCatalog>() {
-        Some(lake) => lake.0.tables(namespace).await,
-        None => {
-            Ok(catalog.schema(namespace).iter().flat_map(|s| s.table_names()).sorted().collect())
-        }
-    }
 }

@@ -16,8 +16,7 @@ use crate::sql::marks::{Mark, reads_our_table};
 
 /// Which queries of a session get the workarounds for DataFusion's bugs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Scope {
+pub(crate) enum Scope {
     /// Those that read a feed or table of this crate. The others stay as they are.
     #[default]
     OurTables,

@@ -35,7 +35,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 #[cfg(feature = "proto")]
 pub(crate) use self::fence::FenceExec;
 pub(crate) use self::leaf_expressions::wrap_optimizer_rule;
-pub use self::mend::Scope;
+pub(crate) use self::mend::Scope;
 use self::mend::{Mend, NodeMend, OperatorMend, PlanMend};
 #[cfg(feature = "proto")]
 pub(crate) use self::ordered_aggregates::Irreversible;
@@ -101,6 +101,7 @@ pub(crate) fn expr_planners() -> Vec<Arc<dyn ExprPlanner>> {
 }
 
 /// What mended plans call. A machine that decodes a plan needs them; no session registers them.
+#[cfg_attr(not(feature = "proto"), allow(dead_code))]
 pub(crate) fn functions() -> impl Iterator<Item = Arc<ScalarUDF>> {
     uuid_functions().into_iter().chain([map_keys::function()])
 }

@@ -176,7 +176,8 @@ async fn a_provider_alone_keeps_unjudged_deletes() {
             let (state, source) = (ctx.state(), TableSource::path(trial.history.table.path()));
             let options = query.options.clone();
             let feed = ChangesTableProvider::try_new(&state, source, query.from, query.to, options);
-            ctx.register_table("feed", Arc::new(feed.await.unwrap())).unwrap();
+            ctx.register_table("feed", Arc::new(feed.await.unwrap().with_pushed_filters_only()))
+                .unwrap();
             let batches = ctx.sql(&query.sql_on("feed")).await.unwrap().collect().await.unwrap();
             trial.ensure(&query.sql(&trial.history), same_rows(&expected, &rows_of(&batches)));
         }

@@ -14,21 +14,18 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::budget::Budget;
+use super::budget::{Budget, Commons};
 use super::disk_rows::KeptRows;
 use super::disk_values::{Disk, DiskValues};
 use super::key_index::{Entry, KeyIndex};
 use crate::exec::compare::Key;
-use crate::exec::runtime::{Resources, memory_limit};
+use crate::exec::runtime::Resources;
 use crate::exec::source::file_id::FileId;
-use crate::exec::source::position_deletes::positions_cache;
 use crate::format::{Batches, FileReader, RowSet, Selection};
 use crate::model::{Result, blocking};
 use crate::storage::Cache;
 use crate::table::ContentFile;
 
-/// The most that indexes take: room for 16 million live rows.
-const MOST_INDEX_BYTES: u64 = 128 << 20;
 const MOST_BATCH_BYTES: usize = 2 << 20;
 
 /// A session with this extension keeps what it resolves of one table.
@@ -53,12 +50,14 @@ pub(crate) struct Keeper {
 }
 
 impl FollowerCache {
-    /// A cache of up to `disk_bytes` on disk, for queries that run in `context`.
+    /// A cache for queries that run in `context`. It grows while all caches of that session have
+    /// under `disk_bytes` on disk.
     pub fn new(disk_bytes: u64, context: &TaskContext) -> Self {
+        let commons = Commons::of(context);
         Self {
-            positions: positions_cache(),
-            disk: Disk::new(disk_bytes),
-            index_memory: Budget::new(MOST_INDEX_BYTES.min(memory_limit(context) as u64 / 4)),
+            positions: commons.positions.clone(),
+            index_memory: commons.index_memory.clone(),
+            disk: Disk::new(disk_bytes, commons),
             indexes: Mutex::default(),
             rows: Mutex::default(),
             key_hasher: Default::default(),
@@ -139,10 +138,8 @@ impl FollowerCache {
     /// A full budget is as it should be; anything else is worth knowing of.
     pub fn report(&self, error: &io::Error) {
         if error.kind() != io::ErrorKind::QuotaExceeded {
-            let folder = std::env::temp_dir();
             tracing::warn!(
-                "the cache in {} failed, so the table is read: {error}",
-                folder.display()
+                "the cache among the temporary files failed, so the table is read: {error}"
             );
         }
     }

@@ -1,23 +1,23 @@
 //! Numbered byte strings on local disk, any of which is one small read away.
 //!
-//! They lie in temporary files without names, so no other user can open them and they go with the
-//! process. A block of a few values is a CRC-32 of the rest, then each value after its length.
+//! They lie in files of the session's disk manager, whose names are removed at once, so that no other
+//! user can open them and they go with the process. A block of a few values is a CRC-32 of the rest, then each value after its length.
 
-use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 
+use datafusion::execution::disk_manager::RefCountedTempFile;
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use super::budget::{Budget, Claim};
+use super::budget::{Budget, Claim, Commons};
 
 const BLOCK_VALUES: usize = 16;
 /// A file takes no more blocks past this size, so that it can go once its values are dropped.
 const SEGMENT_BYTES: u64 = 32 << 20;
 
 struct Segment {
-    file: File,
+    file: RefCountedTempFile,
     size: u64,
     claim: Claim,
 }
@@ -25,12 +25,13 @@ struct Segment {
 /// The files that all values of a cache share.
 pub(super) struct Disk {
     pub budget: Arc<Budget>,
+    commons: Arc<Commons>,
     open: Mutex<Option<Arc<Mutex<Segment>>>>,
 }
 
 impl Disk {
-    pub fn new(bytes: u64) -> Self {
-        Self { budget: Budget::new(bytes), open: Mutex::default() }
+    pub fn new(bytes: u64, commons: Arc<Commons>) -> Self {
+        Self { budget: commons.disk(bytes), commons, open: Mutex::default() }
     }
 
     /// Returns the segment that took `bytes`, and where they start in it.
@@ -40,11 +41,12 @@ impl Disk {
             match open.as_ref().filter(|segment| segment.lock().size < SEGMENT_BYTES) {
                 Some(segment) => segment.clone(),
                 None => {
-                    let segment = Segment {
-                        file: tempfile::tempfile()?,
-                        size: 0,
-                        claim: self.budget.claim(),
-                    };
+                    let file =
+                        self.commons.disk_manager().create_tmp_file("caching a follower's rows");
+                    let file = file.map_err(io::Error::other)?;
+                    // Where an open file must keep its name, it goes when it is dropped.
+                    std::fs::remove_file(file.path()).ok();
+                    let segment = Segment { file, size: 0, claim: self.budget.claim() };
                     open.insert(Arc::new(Mutex::new(segment))).clone()
                 }
             }
@@ -55,8 +57,10 @@ impl Disk {
         }
         let start = segment.size;
         segment.size += bytes.len() as u64;
-        segment.file.seek(SeekFrom::Start(start))?;
-        segment.file.write_all(bytes)?;
+        let mut file = segment.file.inner().as_file();
+        file.seek(SeekFrom::Start(start))?;
+        file.write_all(bytes)?;
+        segment.file.update_disk_usage().map_err(|_| io::ErrorKind::QuotaExceeded)?;
         drop(segment);
         Ok((shared, start))
     }
@@ -125,7 +129,8 @@ impl DiskValues {
             let offset = block.checked_sub(1).map_or(0, |previous| ends[previous]);
             bytes.resize((ends[block] - offset) as usize, 0);
             {
-                let file = &mut segment.lock().file;
+                let segment = segment.lock();
+                let mut file = segment.file.inner().as_file();
                 file.seek(SeekFrom::Start(start + u64::from(offset)))?;
                 file.read_exact(&mut bytes)?;
             }
@@ -153,6 +158,10 @@ impl DiskValues {
 mod tests {
     use super::*;
 
+    fn disk(bytes: u64) -> Disk {
+        Disk::new(bytes, Commons::of(&Default::default()))
+    }
+
     fn numbered(disk: &Disk) -> io::Result<DiskValues> {
         let mut values = DiskValues::default();
         for numbers in [0..20, 20..21, 21..70] {
@@ -170,14 +179,14 @@ mod tests {
 
     #[test]
     fn values_come_back_by_number() {
-        let values = numbered(&Disk::new(1 << 20)).unwrap();
+        let values = numbered(&disk(1 << 20)).unwrap();
         assert_eq!(read(&values, &[0, 15, 16, 20, 21, 37, 69]).unwrap(), "0 15 16 20 21 37 69");
     }
 
     #[test]
     fn a_changed_or_missing_byte_is_an_error() {
-        let values = numbered(&Disk::new(1 << 20)).unwrap();
-        let mut file = values.chunks[0].segment.lock().file.try_clone().unwrap();
+        let values = numbered(&disk(1 << 20)).unwrap();
+        let mut file = values.chunks[0].segment.lock().file.inner().as_file().try_clone().unwrap();
         file.seek(SeekFrom::Start(8)).unwrap();
         file.write_all(b"7").unwrap();
         assert!(read(&values, &[0]).is_err() && read(&values, &[16]).is_ok());
@@ -186,8 +195,18 @@ mod tests {
     }
 
     #[test]
+    fn the_disk_manager_counts_the_files() {
+        let disk = disk(1 << 20);
+        let values = numbered(&disk).unwrap();
+        assert_eq!(disk.commons.disk_manager().used_disk_space(), (1 << 20) - disk.budget.free());
+        disk.close();
+        drop(values);
+        assert_eq!(disk.commons.disk_manager().used_disk_space(), 0);
+    }
+
+    #[test]
     fn the_budget_holds_and_is_given_back() {
-        let disk = Disk::new(200);
+        let disk = disk(200);
         assert!(numbered(&disk).is_err());
         disk.close();
         assert_eq!(disk.budget.free(), 200);

@@ -1,0 +1,102 @@
+//! What a call of a table function asks for, and the provider that answers it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::catalog::TableProvider;
+use datafusion::execution::SessionState;
+
+use super::arguments::Arguments;
+use super::loaded_calls::CallKey;
+use crate::model::{Bound, ChangesOptions, Error, Result, Shape};
+use crate::request::{BoundFeed, Bounds};
+use crate::sql::function_names::Function;
+use crate::sql::provider::{
+    ChangesTableProvider, History, Listing, Origin, QueryTables, TableRowsProvider,
+};
+use crate::sql::resolve::{Found, Lookup, shown};
+
+pub(super) struct Call {
+    function: Function,
+    table: String,
+    guess_version: bool,
+    pub bounds: Bounds,
+    options: ChangesOptions,
+    follow: Option<Duration>,
+    /// Whether one of Spark's clauses was rewritten to it.
+    is_clause: bool,
+}
+
+impl Call {
+    pub fn parse(key: &CallKey) -> Result<Self> {
+        let mut arguments =
+            Arguments::new(key.function.usage(), &key.arguments, key.has_parameters)?;
+        let table = arguments.table()?;
+        let name = shown(&table);
+        let mut call = Self::read(key.function, table, arguments).map_err(|e| e.in_table(&name))?;
+        // Each run has its own bounds, so the columns are the table's current ones.
+        if key.has_parameters {
+            (call.bounds.from, call.bounds.to) = (Bound::Open, Bound::Open);
+        }
+        Ok(call)
+    }
+
+    fn read(function: Function, table: String, mut arguments: Arguments) -> Result<Self> {
+        let (guess_version, is_clause) = (arguments.guess_version()?, arguments.is_clause());
+        let may_follow = matches!(function, Function::Changes | Function::Events) && !is_clause;
+        let follow = if may_follow { arguments.follow()? } else { None };
+        let up_to = |to| Bounds { from: Bound::Open, to, may_rewind: false };
+        let bounds = match function {
+            Function::Snapshots => up_to(Bound::Open),
+            Function::TableAt if is_clause => up_to(arguments.as_of_bound()?),
+            Function::TableAt => up_to(arguments.one_bound()?),
+            _ if is_clause => arguments.clause_bounds()?,
+            _ => arguments.bounds()?,
+        };
+        let options = match function {
+            Function::Snapshots | Function::TableAt => {
+                arguments.finish().map(|()| ChangesOptions::new())
+            }
+            Function::History => arguments.history_options(),
+            Function::Events => arguments.options(ChangesOptions::new().with_shape(Shape::Events)),
+            _ if is_clause => arguments.clause_options(),
+            _ => arguments.options(ChangesOptions::new()),
+        }?;
+        Ok(Self { function, table, guess_version, bounds, options, follow, is_clause })
+    }
+
+    pub async fn provider(
+        self,
+        state: &SessionState,
+        tables: &QueryTables,
+    ) -> Result<Arc<dyn TableProvider>> {
+        let name = shown(&self.table);
+        self.load(state, tables).await.map_err(|error: Error| error.in_table(&name))
+    }
+
+    async fn load(
+        self,
+        state: &SessionState,
+        tables: &QueryTables,
+    ) -> Result<Arc<dyn TableProvider>> {
+        let Self { function, guess_version, bounds, options, follow, is_clause, .. } = self;
+        let Found { request, source, table, policy } =
+            Lookup { state, tables, guess_version }.find(&self.table).await?;
+        if function == Function::TableAt {
+            let rows =
+                TableRowsProvider::at(request, source, &table, policy, (bounds.to, is_clause));
+            return Ok(Arc::new(rows.await?));
+        }
+        let origin = Origin::of(request);
+        if function == Function::Snapshots {
+            return Ok(Arc::new(Listing::snapshots(source, &table, policy, origin)));
+        }
+        let options = ChangesOptions { policy, ..options };
+        let feed = BoundFeed::bind(state, source, &table, bounds, options, None).await?;
+        Ok(match function {
+            Function::History => Arc::new(History::new(Arc::new(feed), origin)?),
+            Function::Plan => Arc::new(Listing::steps(Arc::new(feed), origin)?),
+            _ => Arc::new(ChangesTableProvider { origin, follow, ..feed.into() }.marked_anew()),
+        })
+    }
+}
