@@ -173,8 +173,8 @@ pub(crate) fn parse_filter(
         .downcast_ref::<SessionState>()
         .ok_or_else(|| wrong(&"this session cannot parse SQL"))?;
     let columns = DFSchema::try_from(schema.clone())?;
-    let syntax = parse_within_limits(text, || {
-        let dialect = state.config_options().sql_parser.dialect;
+    let dialect = state.config_options().sql_parser.dialect;
+    let syntax = parse_within_limits(text, dialect, |_| {
         let mut syntax = state.sql_to_expr_with_alias(text, &dialect)?;
         make_shallow(&mut syntax)?;
         Ok(syntax)

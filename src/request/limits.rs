@@ -7,13 +7,15 @@ use std::ops::ControlFlow;
 
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRewriter};
+use datafusion::config::Dialect;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, SetExpr, VisitMut, VisitorMut};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::dialect::{Dialect as ParserDialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::parser::ParserError;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use itertools::Itertools;
 
 use crate::model::{Error, Result};
@@ -33,9 +35,11 @@ fn too_deep() -> Error {
 }
 
 /// Runs `parse` on a stack that can drop any syntax tree of `text`, which it must make shallow.
+/// It is given the tokens of `text`, without white space.
 pub(crate) fn parse_within_limits<T: Send>(
     text: &str,
-    parse: impl FnOnce() -> DataFusionResult<T> + Send,
+    dialect: Dialect,
+    parse: impl FnOnce(&[TokenWithSpan]) -> DataFusionResult<T> + Send,
 ) -> DataFusionResult<T> {
     const STACK_BYTES: usize = 8 << 20;
     const STACK_BYTES_PER_BYTE: usize = 128;
@@ -43,21 +47,26 @@ pub(crate) fn parse_within_limits<T: Send>(
         let limit = MOST_BYTES >> 20;
         return Err(Error::invalid(format!("the SQL is over the limit of {limit} MiB")).into());
     }
-    check_tokens(text)?;
+    let tokens = Tokenizer::new(parser_dialect(dialect)?.as_ref(), text).tokenize_with_location();
+    let mut tokens = tokens.map_err(ParserError::from)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    check_tokens(&tokens)?;
     std::thread::scope(|scope| {
         let parser = std::thread::Builder::new()
             .stack_size(STACK_BYTES + text.len() * STACK_BYTES_PER_BYTE)
-            .spawn_scoped(scope, parse)
+            .spawn_scoped(scope, || parse(&tokens))
             .map_err(|error| Error::unavailable("cannot start a thread").caused_by(error))?;
         parser.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
+pub(crate) fn parser_dialect(dialect: Dialect) -> Result<Box<dyn ParserDialect>> {
+    dialect_from_str(dialect).ok_or_else(|| Error::bug("the session's dialect is unknown"))
+}
+
 /// Limits the nesting that no visitor sees, as in `EXPLAIN EXPLAIN …`, `int[][]…` or `ARRAY<ARRAY<…`.
-fn check_tokens(text: &str) -> Result<()> {
-    // The parser reports what is no SQL.
-    let tokens = Tokenizer::new(&GenericDialect, text).tokenize().unwrap_or_default();
-    let tokens = tokens.iter().filter(|token| !matches!(token, Token::Whitespace(_)));
+fn check_tokens(tokens: &[TokenWithSpan]) -> Result<()> {
+    let tokens = tokens.iter().map(|token| &token.token);
     let is_any = |token: &Token, keywords: &[Keyword]| matches!(token, Token::Word(word) if keywords.contains(&word.keyword));
     let (mut explains, mut dimensions, mut types) = (0, 0, 0usize);
     for (before, token) in tokens.tuple_windows() {

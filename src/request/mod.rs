@@ -26,7 +26,7 @@ pub(crate) use expressions::{
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;
 pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields, kept};
-pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, shallow};
+pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, parser_dialect, shallow};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
 pub(crate) use timestamps::{all_in_microseconds, has_far_time, in_microseconds};

@@ -30,23 +30,40 @@ pub(crate) struct Mark {
     /// Whether it has the rows at a bound, as `table_at` gives them.
     pub is_pinned: bool,
     was_found_wrapped: AtomicBool,
+    /// The mark that it had before its query's filters were marked, whose fields the plan still has.
+    unsettled: Option<Arc<Mark>>,
 }
 
 impl Mark {
     /// For a provider that ends, and whose filters are plain SQL.
     pub fn of_table(schema: &Schema) -> Arc<Self> {
-        Self::new(schema, false, false, false)
+        Self::new(schema, false, false, false, None)
     }
 
     pub fn of_pinned_table(schema: &Schema) -> Arc<Self> {
-        Self::new(schema, false, false, true)
+        Self::new(schema, false, false, true, None)
     }
 
     pub fn of_feed(schema: &Schema, keeps_deletes: bool, follows: bool) -> Arc<Self> {
-        Self::new(schema, keeps_deletes, follows, false)
+        Self::new(schema, keeps_deletes, follows, false, None)
     }
 
-    fn new(schema: &Schema, keeps_deletes: bool, follows: bool, is_pinned: bool) -> Arc<Self> {
+    /// For a copy of this feed whose query's filters are marked, whatever wraps it later.
+    pub fn settled(self: &Arc<Self>) -> Arc<Self> {
+        Self::new(&self.schema, self.keeps_deletes, self.follows, false, Some(self.clone()))
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.unsettled.is_some()
+    }
+
+    fn new(
+        schema: &Schema,
+        keeps_deletes: bool,
+        follows: bool,
+        is_pinned: bool,
+        unsettled: Option<Arc<Self>>,
+    ) -> Arc<Self> {
         let own = |field: &FieldRef| match field.data_type() {
             DataType::Timestamp(unit, Some(zone)) => Field::clone(field)
                 .with_data_type(DataType::Timestamp(*unit, Some((**zone).into()))),
@@ -59,6 +76,7 @@ impl Mark {
             follows,
             is_pinned,
             was_found_wrapped: false.into(),
+            unsettled,
         });
         let entries = addresses(&mark.schema).map(|address| (address, Arc::downgrade(&mark)));
         BY_ADDRESS.write().extend(entries);

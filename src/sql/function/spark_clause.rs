@@ -13,22 +13,22 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::Expr;
-use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::dialect::Dialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use itertools::Itertools;
 
 use super::arguments::CLAUSE;
 use super::call_planner::NAMES_NEXT;
 use super::table_function::TableFunction;
 use crate::model::Error;
-use crate::request::{make_shallow, parse_within_limits};
+use crate::request::{make_shallow, parse_within_limits, parser_dialect};
 use crate::sql::function_names::{Function, snowflake_clause};
 
 /// The statement, and whether it has a clause.
 pub(crate) fn parse(state: &SessionState, query: &str) -> Result<(Statement, bool)> {
-    parse_within_limits(query, || {
-        let (mut statement, has_clause) = parse_with_clauses(state, query)?;
+    parse_within_limits(query, state.config_options().sql_parser.dialect, |tokens| {
+        let (mut statement, has_clause) = parse_with_clauses(state, query, tokens)?;
         let mut inner = &mut statement;
         while let Statement::Explain(explain) = inner {
             inner = &mut explain.statement;
@@ -44,19 +44,14 @@ pub(crate) fn parse(state: &SessionState, query: &str) -> Result<(Statement, boo
     })
 }
 
-fn parse_with_clauses(state: &SessionState, query: &str) -> Result<(Statement, bool)> {
+fn parse_with_clauses(
+    state: &SessionState,
+    query: &str,
+    tokens: &[TokenWithSpan],
+) -> Result<(Statement, bool)> {
     let settings = &state.config_options().sql_parser;
-    let dialect = dialect_from_str(settings.dialect)
-        .ok_or_else(|| Error::bug("the session's dialect is unknown"))?;
-    let tokens = Tokenizer::new(dialect.as_ref(), query)
-        .tokenize_with_location()
-        .map_err(ParserError::from)?;
-    let tokens = tokens
-        .into_iter()
-        .filter(|token| !matches!(token.token, Token::Whitespace(_)))
-        .collect_vec();
-
-    let (mut rewritten, mut rest, mut has_clause) = (Vec::new(), &tokens[..], false);
+    let dialect = parser_dialect(settings.dialect)?;
+    let (mut rewritten, mut rest, mut has_clause) = (Vec::new(), tokens, false);
     while let Some((first, others)) = rest.split_first() {
         let starts_relation =
             matches!(first.token, Token::Comma | Token::LParen) || is_any(first, &["FROM", "JOIN"]);

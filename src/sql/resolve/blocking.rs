@@ -35,8 +35,11 @@ pub(crate) fn wait_for<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         let _context = background.enter();
         poll_until_ready(tokio::task::coop::unconstrained(work))
     };
-    let has_workers = Handle::try_current()
-        .is_ok_and(|handle| handle.runtime_flavor() == RuntimeFlavor::MultiThread);
+    // Within another wait, as when an access hook runs a query, the current runtime is ours.
+    let has_workers = Handle::try_current().is_ok_and(|handle| {
+        handle.runtime_flavor() == RuntimeFlavor::MultiThread
+            && handle.id() != background.handle().id()
+    });
     // Only a worker has tasks to hand over. In a `LocalSet`, which runs on none, this would panic.
     if has_workers && worker_index().is_some() { tokio::task::block_in_place(wait) } else { wait() }
 }

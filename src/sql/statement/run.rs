@@ -67,7 +67,8 @@ pub fn parse_sql(state: &SessionState, query: &str) -> Result<Statement> {
 }
 
 /// Loads the tables that the functions and clauses of `statement` name, and gives the state that
-/// plans it without blocking. Use that state for this statement alone.
+/// plans it without blocking. Use that state for this statement alone, and run DDL in the session
+/// itself, since its catalogs may be read-only.
 ///
 /// All of it runs in the caller's task, so it can be timed out, and dropping it stops it.
 ///

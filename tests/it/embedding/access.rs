@@ -273,3 +273,23 @@ async fn a_logical_plan_is_not_sent_where_no_hook_is_asked() {
     let plan = physical_plan_from_bytes_with_extension_codec(&bytes, &there, &codec).unwrap();
     assert_eq!(lines(&collect(plan, there).await.unwrap()), ["Bo"]);
 }
+
+/// Looks its answer up in another session.
+#[derive(Debug)]
+struct AsksFirst;
+
+#[async_trait]
+impl TableAccess for AsksFirst {
+    async fn grant(&self, _: &TableRequest, _: &dyn Session) -> Result<Option<Grant>> {
+        let lookup = embedded().await.sql("SELECT * FROM snapshots(orders)").await?;
+        Ok((lookup.count().await? > 0).then(|| Grant::new(people())))
+    }
+}
+
+#[tokio::test]
+async fn a_hook_may_run_a_query_and_know_names_that_the_session_lacks() {
+    let ctx = SessionContext::new();
+    ChangesExtension::new().with_access(Arc::new(AsksFirst)).register(&ctx).unwrap();
+    assert_eq!(ask(&ctx, "SELECT id FROM changes(a.b.c, 'seq:3', 'seq:4')").await, "4,7");
+    assert_eq!(rows(&ctx, "SELECT name FROM a.b.c WHERE id = 2").await, ["Bo"]);
+}

@@ -2,19 +2,25 @@
 
 use std::sync::Arc;
 
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::DFSchemaRef;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::config::ConfigOptions;
-use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::datasource::{ViewTable, provider_as_source, source_as_provider};
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, col, lit};
+use datafusion::logical_expr::{
+    Expr, Extension, LogicalPlan, LogicalPlanBuilder, TableScan, UserDefinedLogicalNodeCore, col,
+    lit,
+};
 use datafusion::optimizer::{Analyzer, AnalyzerRule, Optimizer};
+use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::register;
 
 use super::wrappers::{Wrapper, Wrapping};
 use super::{ask, assert_refused, embedded, register_two_deletes, two_deletes};
 use crate::harness::Outcome;
+use crate::support::lines;
 
 const ADVICE: &str = "`datafusion_iceberg_changes::register(&ctx)?;`";
 
@@ -90,6 +96,10 @@ async fn a_filter_does_not_pass_under_a_mask() {
 async fn a_rule_may_wrap_the_provider() {
     for ctx in sessions_with(wrapped).await {
         assert_eq!(ask(&ctx, "SELECT id FROM f WHERE country = 'SE'").await, "4,7");
+        // Its plan is analyzed twice, and the join's condition stays plain SQL.
+        let join = "SELECT id FROM f JOIN (VALUES (4), (7)) v(n) ON id = n AND country = 'SE'";
+        ctx.sql(&format!("CREATE TABLE joined AS {join}")).await.unwrap();
+        assert_eq!(ask(&ctx, "SELECT id FROM joined").await, "7");
     }
 }
 
@@ -143,4 +153,67 @@ async fn the_filters_of_a_scan_that_was_built_by_hand_keep_deletes() {
     let scan = LogicalPlanBuilder::scan_with_filters("f", source, Some(vec![0]), filters).unwrap();
     let frame = ctx.execute_logical_plan(scan.build().unwrap()).await.unwrap();
     assert_eq!(Outcome::of(frame).await.unwrap().rows(), ["4"]);
+}
+
+#[tokio::test]
+async fn a_filter_on_a_view_of_an_optimized_plan_keeps_deletes() {
+    let ctx = embedded().await;
+    register_two_deletes(&ctx).await;
+    let frame =
+        ctx.sql("SELECT * FROM f WHERE amount IN (SELECT 40 UNION SELECT 70)").await.unwrap();
+    let view = ViewTable::new(frame.into_optimized_plan().unwrap(), None);
+    ctx.register_table("cached", Arc::new(view)).unwrap();
+    for predicate in ["country = 'NO'", "country IN (SELECT 'NO')"] {
+        assert_eq!(ask(&ctx, &format!("SELECT id FROM cached WHERE {predicate}")).await, "4");
+    }
+}
+
+/// A node that passes its input's rows on.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
+struct Metered(LogicalPlan);
+
+impl UserDefinedLogicalNodeCore for Metered {
+    fn name(&self) -> &str {
+        "Metered"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        vec![&self.0]
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        self.0.schema()
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        vec![]
+    }
+
+    fn fmt_for_explain(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("Metered")
+    }
+
+    fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
+        Ok(Self(inputs.remove(0)))
+    }
+}
+
+#[tokio::test]
+async fn a_filter_above_an_engines_own_node_keeps_deletes() {
+    let metered = |scan| {
+        Ok(LogicalPlan::Extension(Extension {
+            node: Arc::new(Metered(LogicalPlan::TableScan(scan))),
+        }))
+    };
+    let [ctx, _] = sessions_with(metered).await;
+    for predicate in ["country = 'NO'", "country IN (SELECT 'NO')"] {
+        let frame = ctx.sql(&format!("SELECT id FROM f WHERE {predicate}")).await.unwrap();
+        let unmetered = frame.into_optimized_plan().unwrap().transform_up(|plan| match &plan {
+            LogicalPlan::Extension(_) => Ok(Transformed::yes(plan.inputs()[0].clone())),
+            _ => Ok(Transformed::no(plan)),
+        });
+        let (state, plan) = (ctx.state(), unmetered.unwrap().data);
+        let plan = state.query_planner().create_physical_plan(&plan, &state).await.unwrap();
+        assert_eq!(lines(&collect(plan, ctx.task_ctx()).await.unwrap()), ["4"]);
+    }
 }

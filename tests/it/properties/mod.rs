@@ -22,6 +22,7 @@ use rand::{Rng, SeedableRng};
 use self::history::{Domain, History};
 use self::model::{Pairing, Row, minus, project, rows_of, same_rows};
 use self::query::Query;
+use crate::embedding::{Wrapping, wrapping_session};
 use crate::harness::{Outcome, register_on_scan, seeds, session_with, try_run};
 
 /// A history, and a session to query it in.
@@ -157,6 +158,18 @@ async fn apply_order_needs_no_sort() {
                 "{sql}"
             );
             assert!(!outcome.explain().contains("SortExec"), "{sql}\n{}", outcome.explain());
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn any_query_gives_the_same_behind_a_wrapper() {
+    for seed in seeds(500..506) {
+        let ctx = wrapping_session(Wrapping::ALL[seed as usize % Wrapping::ALL.len()]);
+        let mut trial = Trial { ctx, ..Trial::new(seed) };
+        for _ in 0..12 {
+            let query = trial.any_query();
+            trial.check(&query).await;
         }
     }
 }

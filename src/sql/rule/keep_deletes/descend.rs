@@ -71,10 +71,14 @@ pub(super) fn descend(plan: &LogicalPlan, expr: Expr, goal: Goal) -> Result<Opti
             };
             use JoinType as J;
             match join.join_type {
-                J::Inner | J::Left | J::LeftSemi | J::LeftAnti if reads_only(&join.left) => {
+                J::Inner | J::Left | J::LeftSemi | J::LeftAnti | J::LeftMark
+                    if reads_only(&join.left) =>
+                {
                     (0, expr)
                 }
-                J::Inner | J::Right | J::RightSemi | J::RightAnti if reads_only(&join.right) => {
+                J::Inner | J::Right | J::RightSemi | J::RightAnti | J::RightMark
+                    if reads_only(&join.right) =>
+                {
                     (1, expr)
                 }
                 _ => return Ok(None),

@@ -9,7 +9,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result;
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
-use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, Filter, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF,
     ScalarUDFImpl, Signature, TableScan, TableSource, Volatility,
@@ -17,6 +17,7 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::AnalyzerRule;
 use parking_lot::Mutex;
 
+use super::descend::{Goal, descend};
 use super::feed_rows::FeedRows;
 use crate::sql::marks::{Mark, has_scan};
 use crate::sql::provider::{
@@ -37,8 +38,39 @@ impl AnalyzerRule for MarkFilters {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        Ok(mark_filters(plan)?.data)
+        Ok(mark_late_filters(plan)?.transform_data(mark_filters)?.data)
     }
+}
+
+/// Marks what was put on top of an optimized plan, as when a view is made of one. The optimizer
+/// leaves no `IN` or `EXISTS` subquery, nor a conjunct that could go into a feed that is not wrapped.
+fn mark_late_filters(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let is_optimized = |scan: &TableScan| {
+        scan.projection.is_some()
+            && !is_unsettled(scan)
+            && Mark::all_under(scan).iter().any(|mark| mark.keeps_deletes)
+    };
+    if !has_scan(&plan, is_optimized) {
+        return Ok(Transformed::no(plan));
+    }
+    let is_wrapped =
+        |scan: &TableScan| FeedRows::of_scan(scan).is_some_and(|feed| feed.provider.is_none());
+    plan.transform_down_with_subqueries(|plan| {
+        let filter = match plan {
+            LogicalPlan::Filter(filter) if has_scan(&filter.input, is_optimized) => filter,
+            other => return Ok(Transformed::no(other)),
+        };
+        let mut conjuncts = Vec::new();
+        for conjunct in split_conjunction(&filter.predicate) {
+            let is_late = conjunct
+                .exists(|expr| Ok(matches!(expr, Expr::InSubquery(_) | Expr::Exists(_))))?
+                || (!has_scan(&filter.input, is_wrapped)
+                    && descend(&filter.input, conjunct.clone(), Goal::Move)?.is_some());
+            conjuncts.push(if is_late { marked(conjunct.clone()) } else { conjunct.clone() });
+        }
+        let predicate = conjunction(conjuncts).unwrap_or(filter.predicate);
+        Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, filter.input)?)))
+    })
 }
 
 /// Each scan is settled once. The filters of a plan that is analyzed again are the optimizer's.
@@ -66,7 +98,10 @@ fn is_unsettled(scan: &TableScan) -> bool {
             Filtering::PushedOnly => !was_optimized(scan, &feed),
             Filtering::Settled | Filtering::Plain => false,
         },
-        Some(_) => !SETTLED.lock().contains_key(&Arc::as_ptr(&scan.source).addr()),
+        Some(_) => {
+            !SETTLED.lock().contains_key(&Arc::as_ptr(&scan.source).addr())
+                && !Mark::all_under(scan).iter().all(|mark| mark.is_settled())
+        }
         None => false,
     }
 }
@@ -83,7 +118,8 @@ fn settled(scan: TableScan) -> Result<LogicalPlan> {
             return Err(lacks_rules().in_table(feed.source().name()).into());
         }
         Some(feed) => {
-            let feed = ChangesTableProvider { filtering: Filtering::Settled, ..feed.clone() };
+            let (filtering, mark) = (Filtering::Settled, feed.mark.settled());
+            let feed = ChangesTableProvider { filtering, mark, ..feed.clone() };
             provider_as_source(Arc::new(feed))
         }
         None => {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use datafusion::common::tree_node::TreeNode;
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::disjunction;
 use datafusion::logical_expr::{
@@ -97,7 +98,14 @@ impl Widener {
         expr: Expr,
         cargo: Cargo,
     ) -> Result<Option<String>> {
-        let name = format!("{CARRIED}_{}", self.columns_carried);
+        let name = loop {
+            self.columns_carried += 1;
+            let name = format!("{CARRIED}_{}", self.columns_carried);
+            // A plan that was optimized before has such columns already.
+            if !input.exists(|plan| Ok(plan.schema().has_column_with_unqualified_name(&name)))? {
+                break name;
+            }
+        };
         let goal = Goal::Carry(Carry { name: &name, cargo, inherited_for: None });
         let Some(carrier) = descend(input, expr, goal)? else { return Ok(None) };
         let carried = carrier.schema().fields().iter().filter(|f| f.name().starts_with(CARRIED));
@@ -108,7 +116,7 @@ impl Widener {
             ))
             .into());
         }
-        (*input, self.columns_carried) = (carrier, self.columns_carried + 1);
+        *input = carrier;
         Ok(Some(name))
     }
 }
