@@ -1,7 +1,7 @@
 //! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
 //!
 //! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `verdict`,
-//! `emit`, `step`, `operator`.
+//! `emit`, `step`, `operator`, `versions`.
 
 mod compare;
 mod emit;
@@ -12,6 +12,7 @@ mod source;
 mod step;
 mod value_equality;
 mod verdict;
+mod versions;
 
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
@@ -19,3 +20,4 @@ pub(crate) use operator::{DifferenceExec, ExecSpec};
 pub(crate) use source::FollowerCache;
 pub(crate) use value_equality::comparable;
 pub(crate) use verdict::Verdict;
+pub(crate) use versions::VersionsExec;

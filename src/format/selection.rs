@@ -42,6 +42,11 @@ impl Selection {
         Self { schema: Arc::new(Schema::new(columns.collect::<Fields>())), ..Self::new(fields) }
     }
 
+    /// Other `fields`, under the same test.
+    pub fn with_test_on(&self, fields: Vec<NestedFieldRef>) -> Self {
+        Self::new(fields).with_test(self.test.clone())
+    }
+
     pub fn may_skip_rows(&self) -> bool {
         !self.tested.is_empty()
     }

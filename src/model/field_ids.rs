@@ -11,6 +11,15 @@ use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 use super::error::Result;
 use super::types::batch_of;
 
+/// The positions that lead from `fields` to the one with this id, through structs alone.
+pub(crate) fn path_to_field(fields: &[NestedFieldRef], id: i32) -> Option<Vec<usize>> {
+    fields.iter().enumerate().find_map(|(at, field)| match &*field.field_type {
+        _ if field.id == id => Some(vec![at]),
+        Type::Struct(record) => Some([vec![at], path_to_field(record.fields(), id)?].concat()),
+        _ => None,
+    })
+}
+
 /// The fields directly inside a struct, list or map.
 pub(crate) fn child_fields(parent: &Type) -> Vec<NestedFieldRef> {
     match parent {

@@ -77,3 +77,21 @@ metrics! {
     /// Deletes kept because a filter could not judge them.
     deletes_unjudged,
 }
+
+impl Metrics {
+    /// For two readings of one file. The first counts it and its row groups, and the second the
+    /// bytes that were skipped in the end.
+    pub fn for_two_readings(&self) -> [Self; 2] {
+        let Self { bytes_read, bytes_skipped, requests, footers_read, .. } = self.clone();
+        [
+            Self { bytes_skipped: Count::new(), ..self.clone() },
+            Self { bytes_read, bytes_skipped, requests, footers_read, ..Self::default() },
+        ]
+    }
+
+    /// Shows only the counters of spills in `set`.
+    pub fn publish_spills(&self, set: &ExecutionPlanMetricsSet) {
+        MetricBuilder::new(set).build(MetricValue::SpillCount(self.spill_count.clone()));
+        MetricBuilder::new(set).build(MetricValue::SpilledBytes(self.spilled_bytes.clone()));
+    }
+}

@@ -24,7 +24,7 @@ pub use bound::Bound;
 pub use change_type::{ChangeType, Dialect};
 pub(crate) use duration::parse_duration;
 pub use error::{Detail, Error, Remedy, Result};
-pub(crate) use field_ids::{child_fields, field_with_ids, relabelled};
+pub(crate) use field_ids::{child_fields, field_with_ids, path_to_field, relabelled};
 pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
 pub(crate) use output::{Label, Output, Pairing};

@@ -18,9 +18,9 @@ use arrow::datatypes::{Field, FieldRef};
 use itertools::Itertools;
 
 use super::json::{self, Flavour};
-use super::nested_column::{nested_column, path_to_field};
+use super::nested_column::nested_column;
 use crate::feed::FeedStep;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, path_to_field};
 
 const KEY: &str = "key";
 

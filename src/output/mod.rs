@@ -22,6 +22,6 @@ pub use field_ids::schema_with_field_ids;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub(crate) use json::{Flavour, encoder_in};
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use nested_column::{nested_column, path_to_field};
+pub(crate) use nested_column::nested_column;
 pub use output_format::{OutputFormat, OutputStyle};
 pub use writer::BatchWriter;

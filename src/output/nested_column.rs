@@ -3,7 +3,6 @@
 use arrow::array::{Array, ArrayRef, AsArray, StructArray};
 use arrow::compute::{is_null, nullif};
 use arrow::datatypes::Field;
-use iceberg::spec::{NestedFieldRef, Type};
 
 use crate::model::{Error, Result};
 
@@ -12,15 +11,6 @@ pub(crate) struct NestedColumn {
     pub field: Field,
     /// NULL wherever a struct around the field is.
     pub values: ArrayRef,
-}
-
-/// The positions that lead from `fields` to the one with this id, through structs alone.
-pub(crate) fn path_to_field(fields: &[NestedFieldRef], id: i32) -> Option<Vec<usize>> {
-    fields.iter().enumerate().find_map(|(at, field)| match &*field.field_type {
-        _ if field.id == id => Some(vec![at]),
-        Type::Struct(record) => Some([vec![at], path_to_field(record.fields(), id)?].concat()),
-        _ => None,
-    })
 }
 
 pub(crate) fn nested_column(rows: &StructArray, path: &[usize]) -> Result<NestedColumn> {

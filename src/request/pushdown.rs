@@ -40,7 +40,7 @@ impl Query {
     }
 
     /// The conjuncts that read only table columns, with those.
-    fn on_table(&self) -> impl Iterator<Item = (&Conjunct, Vec<i32>)> {
+    pub fn on_table(&self) -> impl Iterator<Item = (&Conjunct, Vec<i32>)> {
         let columns = self.output.table_columns();
         self.filters
             .conjuncts

@@ -9,7 +9,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 
-use crate::harness::{assert_pool_empties, config, failure, run, session_with};
+use crate::harness::{assert_pool_empties, config, failure, run, session, session_with};
 use crate::support::{Mode, Scope, TestTable, orders};
 
 const ROWS: i64 = 60_000;
@@ -106,4 +106,25 @@ async fn dropping_a_stream_frees_the_pool_and_removes_spill_files() {
 fn count_files(folder: &Path) -> usize {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     paths.map(|path| if path.is_dir() { count_files(&path) } else { 1 }).sum()
+}
+
+#[tokio::test]
+async fn history_spills_however_many_versions_end() {
+    let (table, ctx) = (shuffled(), limited(RuntimeEnvBuilder::new(), POOL_BYTES));
+    for from in ["NULL", "'main~1'"] {
+        let versions = format!("history('{}', {from}, key => 'id')", table.path());
+        let query = format!("SELECT _is_current, count(*), sum(amount) FROM {versions} GROUP BY 1");
+        let expected = [format!("false {ROWS} 0"), format!("true {ROWS} {ROWS}")];
+        assert_eq!(run(&ctx, &query).await.rows(), expected);
+        assert_pool_empties(&ctx).await;
+    }
+}
+
+#[tokio::test]
+async fn the_rows_of_a_small_file_take_little_memory() {
+    let mut table = TestTable::new(2, orders());
+    table.append(&table.generate(0..1, &["i", "'n'", "'SE'", "0"]));
+    let query = format!("SELECT * FROM changes('{}', NULL)", table.path());
+    let batches = run(&session(), &query).await.batches;
+    assert!(batches[0].get_array_memory_size() < 8 << 10);
 }

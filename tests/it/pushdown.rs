@@ -276,3 +276,28 @@ async fn bloom_filters_rule_out_row_groups_of_scattered_keys() {
     let others = run(&session(), &format!("SELECT id, name FROM {feed} WHERE id <> 2000")).await;
     assert_eq!(others.row_count(), 3_999);
 }
+
+#[tokio::test]
+async fn a_filter_that_few_rows_pass_reads_only_their_pages_of_other_columns() {
+    let mut table = TestTable::new(2, orders());
+    (table.layout.page_rows, table.layout.dictionaries) = (250, false);
+    let amount = "CASE WHEN i = 777 THEN NULL ELSE i % 100 END";
+    table.append(&table.generate(0..40_000, &[ROW[0], ROW[1], ROW[2], amount]));
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "id = 20000"));
+    table.commit(|commit| commit.remove_files(|_| true));
+    let read = async |window: &str, predicate: &str| {
+        let feed = format!("changes('{}', {window})", table.path());
+        run(&session(), &format!("SELECT * FROM {feed} WHERE {predicate}")).await
+    };
+    let (inserts, deletes) = ("NULL, 'seq:2', net => true", "'seq:2'");
+    let all_bytes = read(inserts, "true").await.metric("bytes_read");
+    let rare = read(inserts, "(id + amount) % 10000 = 0").await;
+    assert_eq!((rare.row_count(), rare.metric("files_read")), (7, 2));
+    assert!(rare.metric("bytes_read") < all_bytes / 4);
+    assert_eq!(read(deletes, "(id + amount) % 10000 = 0").await.row_count(), 8);
+
+    let common = read(inserts, "id % 2 = 0").await;
+    assert_eq!(common.row_count(), 19_999);
+    assert!(common.metric("bytes_read") < all_bytes * 5 / 4);
+    assert_eq!(read(inserts, "id % 20000 = 1 OR id * 2 > 60000").await.row_count(), 10_001);
+}

@@ -12,10 +12,10 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field};
 use arrow::row::{RowConverter, Rows, SortField};
-use iceberg::spec::{NestedFieldRef, Type};
+use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use crate::model::{Error, Output, Pairing, Result};
+use crate::model::{Error, Output, Pairing, Result, path_to_field};
 
 /// The columns of rows that are compared: the output's, then their id if they pair by it.
 #[derive(Clone)]
@@ -59,14 +59,7 @@ impl Key {
 
     /// The fields `ids` of batches that have the columns `columns`.
     pub fn fields(columns: &[NestedFieldRef], ids: &[i32]) -> Result<Self> {
-        fn path(fields: &[NestedFieldRef], id: i32) -> Option<Vec<usize>> {
-            fields.iter().enumerate().find_map(|(at, field)| match &*field.field_type {
-                _ if field.id == id => Some(vec![at]),
-                Type::Struct(record) => Some([vec![at], path(record.fields(), id)?].concat()),
-                _ => None,
-            })
-        }
-        let paths = ids.iter().map(|id| path(columns, *id)).collect::<Option<_>>();
+        let paths = ids.iter().map(|id| path_to_field(columns, *id)).collect::<Option<_>>();
         paths.map(Self).ok_or_else(|| Error::bug("a key field is not among the columns read"))
     }
 

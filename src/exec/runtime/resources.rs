@@ -102,8 +102,21 @@ impl Resources {
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
+        self.run_each(pieces, |piece| piece).await
+    }
+
+    /// As [`Self::run_all`], with a piece made of each of `items` only when it is about to run.
+    pub async fn run_each<T, F>(
+        &self,
+        items: Vec<T>,
+        piece_of: impl Fn(T) -> (u64, F),
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
         let mut running = FuturesUnordered::new();
-        for (bytes, piece) in pieces {
+        for item in items {
+            let (bytes, piece) = piece_of(item);
             let Some(cores) = self.cores.clone() else {
                 piece.await?;
                 continue;

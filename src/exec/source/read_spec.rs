@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
+use super::narrow::Narrowing;
 use crate::format::{Selection, position_field};
 use crate::model::{Keep, Result, Side, arrow_schema};
 use crate::request::{Predicate, Query, cannot_fail, column_names};
@@ -20,6 +21,8 @@ pub(super) enum Purpose {
 
 pub(super) struct ReadSpec {
     pub selection: Arc<Selection>,
+    /// A way to rule out rows before most of their columns are decoded.
+    pub narrowing: Option<Arc<Narrowing>>,
     predicates: Vec<(Predicate, Keep)>,
     /// The leading columns of `selection`; the rest serve the predicates only.
     kept: Vec<usize>,
@@ -53,11 +56,25 @@ impl ReadSpec {
             .filter(|c| purpose == Purpose::Compared && cannot_fail(&c.expr, &query.table_columns))
             .map(|c| (&c.expr, c.rule.on(Side::Delete)));
         let schema = arrow_schema(&fields);
-        let predicates = watch
-            .chain(early)
-            .map(|(expr, keep)| Ok((Predicate::compile(expr, &schema, &query.props)?, keep)));
-        let predicates = predicates.collect::<Result<_>>()?;
-        Ok(Self { selection: Arc::new(Selection::new(fields).with_test(test)), predicates, kept })
+        let compile = |(expr, keep)| Ok((Predicate::compile(expr, &schema, &query.props)?, keep));
+        let predicates = watch.clone().chain(early).map(compile).collect::<Result<_>>()?;
+        let selection = Selection::new(fields).with_test(test);
+        let narrowing = match purpose {
+            Purpose::Streamed(side) => {
+                let conjuncts = query.on_table().map(|(c, _)| (&c.expr, c.rule.on(side)));
+                Narrowing::new(
+                    &selection,
+                    watch.chain(conjuncts).map(compile).collect::<Result<_>>()?,
+                )
+            }
+            Purpose::Compared => None,
+        };
+        Ok(Self {
+            selection: Arc::new(selection),
+            narrowing: narrowing.map(Arc::new),
+            predicates,
+            kept,
+        })
     }
 
     /// Reads the strings that no predicate needs as views, for rows that will mostly be dropped.

@@ -3,15 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use futures::{StreamExt, stream};
 use iceberg::spec::NestedFieldRef;
-use roaring::RoaringBitmap;
 
 use super::follower_cache::{FollowerCache, Keeper};
+use super::narrow::Narrowing;
 use super::position_deletes::PositionDeletes;
 use super::read_spec::{Purpose, ReadSpec};
 use crate::exec::compare::{Key, RowLayout};
@@ -103,7 +101,14 @@ impl RowSource {
         let batches = match &self.follower_cache {
             _ if rows.is_none() => return stream::empty().boxed(),
             Some(cache) => cache.scan(&self.reader, file, rows, selection),
-            None => self.reader.scan(file, rows, selection),
+            None => match spec.narrowing.clone() {
+                Some(narrowing)
+                    if !self.resources.may_stop_early && Narrowing::suits(&file, &rows) =>
+                {
+                    narrowing.scan(&self.reader, file, rows, selection)
+                }
+                _ => self.reader.scan(file, rows, selection),
+            },
         };
         self.timed(batches).map(move |batch| spec.apply(batch?)).boxed()
     }
@@ -155,22 +160,4 @@ pub(crate) fn file_reader(
     let memory = MemoryConsumer::new("ChangesExec[pages]").register(context.memory_pool());
     let batch_size = context.session_config().batch_size().max(1);
     FileReader { files, layouts, batch_size, max_window_bytes, memory: Arc::new(memory) }
-}
-
-/// Takes the last column, of positions, off `batch`.
-pub(super) fn take_positions(batch: &mut RecordBatch) -> Vec<u32> {
-    let positions = batch.remove_column(batch.num_columns() - 1);
-    positions.as_primitive::<Int64Type>().values().iter().map(|row| *row as u32).collect()
-}
-
-/// A bitmap of ascending `positions`.
-pub(super) fn bitmap_of(positions: &[u32]) -> RoaringBitmap {
-    let mut rows = RoaringBitmap::new();
-    match positions {
-        [first, .., last] if (last - first) as usize + 1 == positions.len() => {
-            rows.insert_range(*first..=*last);
-        }
-        _ => rows.extend(positions),
-    }
-    rows
 }

@@ -15,7 +15,8 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
-use super::row_source::{FileRows, RowSource, bitmap_of, take_positions};
+use super::positions::{bitmap_of, take_positions};
+use super::row_source::{FileRows, RowSource};
 use crate::exec::compare::{BloomFilter, Buckets, Imbalance, Sketch};
 use crate::exec::runtime::{SpillBuffer, SpillBuffers};
 use crate::format::RowSet;

@@ -129,6 +129,7 @@ struct Group {
     left: Range<u32>,
     chunks: Vec<Chunk>,
     reader: Option<ParquetRecordBatchReader>,
+    most_rows: usize,
     batch_size: usize,
     batches: usize,
 }
@@ -148,13 +149,16 @@ impl FileDecoder {
             .try_collect()?;
         let rank = |row: u32| self.rows.range_cardinality(..row) as u32;
         let left = rank(rows.start)..rank(rows.end);
+        // The decoder makes room for a whole batch, however few rows there are.
+        let most_rows = self.most_rows.min(left.len());
         Ok(Group {
             index,
             rows,
             left,
             chunks,
             reader: None,
-            batch_size: self.most_rows,
+            most_rows,
+            batch_size: most_rows,
             batches: 0,
         })
     }
@@ -190,7 +194,7 @@ impl FileDecoder {
     /// Loads the pages of the longest batch that fits.
     async fn plan_batch(&mut self, group: &mut Group) -> Result<BatchPlan> {
         let may_grow = group.batches.is_multiple_of(BATCHES_BEFORE_GROWING);
-        let mut batch_size = if may_grow { self.most_rows } else { group.batch_size };
+        let mut batch_size = if may_grow { group.most_rows } else { group.batch_size };
         loop {
             let count = batch_size.min(group.left.len());
             let row = |nth: usize| {

@@ -1,8 +1,7 @@
 //! `history()`: each version of a row, with the commits that began and ended it.
 //!
-//! The rows at `from` and the feed's inserts begin versions, and its deletes end them. A delete
-//! ends the oldest open version with equal values. So repeated keys are no special case, and a
-//! filter on any of the table's columns can go down to the files.
+//! A delete ends the oldest open version with equal values. So repeated keys are no special case,
+//! and a filter on any of the table's columns can go down to the files.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -10,37 +9,22 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::ScalarValue;
 use datafusion::error::Result as DataFusionResult;
-use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::functions_window::expr_fn::{lead, row_number};
-use datafusion::logical_expr::{
-    ColumnarValue, Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs,
-    ScalarUDF, ScalarUDFImpl, Signature, TableProviderFilterPushDown, TableType, Volatility, ident,
-    lit, when,
-};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use itertools::Itertools;
 
-use super::changes::ChangesTableProvider;
+use super::changes::scan_bounded;
 use super::named_scan::named_scan;
 use super::origin::{Origin, projection_in};
-use crate::exec::comparable;
-use crate::model::{Bound, ChangeType, ChangesOptions, Dialect, Error, Result, arrow_schema};
-use crate::request::{BoundFeed, Bounds, column_names, is_self_contained, unqualified};
+use crate::exec::VersionsExec;
+use crate::model::{Bound, ChangesOptions, Error, Result, arrow_schema};
+use crate::request::{
+    BoundFeed, Bounds, Conjunct, Rule, column_names, is_self_contained, unqualified,
+};
 use crate::sql::marks::Mark;
 use crate::table::LoadedTable;
-
-// The columns of the rows that begin and end versions, beside the table's.
-const VALUES: &str = "__history_values";
-const BEGINS: &str = "__history_begins";
-const STEP: &str = "__history_step";
-const SNAPSHOT: &str = "__history_snapshot";
-const TIME: &str = "__history_time";
-const COPY: &str = "__history_copy";
-const END_SNAPSHOT: &str = "__history_end_snapshot";
-const END_TIME: &str = "__history_end_time";
 
 #[derive(Clone, Debug)]
 pub(crate) struct History {
@@ -73,40 +57,21 @@ impl History {
         Ok(Self { feed, mark, is_named: false, origin })
     }
 
-    fn columns(&self) -> impl Iterator<Item = Expr> {
-        self.feed.output.columns.iter().map(|column| ident(&column.name))
-    }
-
-    /// A row for each change within `bounds` that passes `filters`. If it `is_start`, they are the
-    /// rows of one snapshot, which come before all steps.
+    /// The unpaired feed within `bounds`, of the rows that pass `filters`.
     async fn changes(
         &self,
         session: &dyn Session,
         table: &LoadedTable,
         bounds: Bounds,
-        is_start: bool,
-        filters: &[Expr],
-    ) -> DataFusionResult<LogicalPlanBuilder> {
+        net: bool,
+        filters: &[Conjunct],
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         // Pairing would only rename the changes, and hold filters back.
         let options = self.feed.options.clone();
-        let net = options.net || is_start;
         let options = ChangesOptions { key: None, updates: None, net, plain_sql: true, ..options };
         let (source, schema_id) = (table.clone().into(), Some(self.feed.schema_id()));
         let feed = BoundFeed::bind(session, source, table, bounds, options, schema_id).await?;
-        let mut rows = LogicalPlanBuilder::from(ChangesTableProvider::from(feed).named_scan(None)?);
-        for filter in filters {
-            rows = rows.filter(unqualified(filter.clone())?)?;
-        }
-        let values = ScalarUDF::from(Values(Signature::variadic_any(Volatility::Immutable)));
-        let is_insert = ident("_change_type").eq(lit(ChangeType::Insert.name(Dialect::Iceberg)));
-        let labels = [
-            values.call(self.columns().collect()).alias(VALUES),
-            is_insert.alias(BEGINS),
-            if is_start { lit(-1_i32) } else { ident("_change_ordinal") }.alias(STEP),
-            ident("_commit_snapshot_id").alias(SNAPSHOT),
-            ident("_commit_timestamp").alias(TIME),
-        ];
-        rows.project(self.columns().chain(labels))
+        scan_bounded(&feed, feed.query(session, None, filters, None)?, table, session, false).await
     }
 
     async fn plan(
@@ -116,57 +81,23 @@ impl History {
         projection: &[usize],
         filters: &[Expr],
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let window = self.feed.window(table).await?;
+        let (window, schema) = (self.feed.window(table).await?, &self.mark.schema);
         let Some(to) = window.to else {
-            return Ok(Arc::new(EmptyExec::new(Arc::new(self.mark.schema.project(projection)?))));
+            return Ok(Arc::new(EmptyExec::new(Arc::new(schema.project(projection)?))));
         };
+        let plain = |filter| unqualified(filter).map(|expr| Conjunct { expr, rule: Rule::Plain });
+        let filters: Vec<_> = filters.iter().cloned().map(plain).try_collect()?;
         let bounds = Bounds { from: window.from.into(), to: to.into(), may_rewind: false };
-        let mut changes = self.changes(session, table, bounds, false, filters).await?;
+        let mut inputs = vec![self.changes(session, table, bounds, window.net, &filters).await?];
         if let Some(from) = window.from {
             if table.snapshot(from).is_none() {
                 let problem = format!("`from` (snapshot {from}) has expired, and its rows with it");
                 return Err(Error::needs_full_reload(problem).in_table(table.name()).into());
             }
             let bounds = Bounds { from: Bound::Open, to: from.into(), may_rewind: false };
-            let rows = self.changes(session, table, bounds, true, filters).await?;
-            changes = changes.union(rows.build()?)?;
+            inputs.push(self.changes(session, table, bounds, true, &filters).await?);
         }
-        let selected = projection.iter().map(|at| ident(self.mark.schema.field(*at).name()));
-        let plan = self.versions(changes)?.project(selected.collect_vec())?.build()?;
-        let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
-            return session.create_physical_plan(&plan).await;
-        };
-        // It is optimized with the rest of the query, and not every rule can run twice.
-        let planner = SessionStateBuilder::new_from_existing(state.clone());
-        planner.with_physical_optimizer_rules(vec![]).build().create_physical_plan(&plan).await
-    }
-
-    /// All columns of the versions that `changes` begin.
-    fn versions(&self, changes: LogicalPlanBuilder) -> DataFusionResult<LogicalPlanBuilder> {
-        // Of equal rows, the n-th delete ends the n-th insert, and is sorted right after it.
-        let copy = row_number()
-            .partition_by(vec![ident(VALUES), ident(BEGINS)])
-            .order_by(vec![ident(STEP).sort(true, false)])
-            .build()?;
-        let of_the_end = |column: &str| {
-            lead(when(!ident(BEGINS), ident(column)).end()?, Some(1), None::<ScalarValue>)
-                .partition_by(vec![ident(VALUES)])
-                .order_by(vec![ident(COPY).sort(true, false), ident(BEGINS).sort(false, false)])
-                .build()
-        };
-        let added = [
-            ident(TIME),
-            ident(END_TIME),
-            ident(SNAPSHOT),
-            ident(END_SNAPSHOT),
-            ident(END_SNAPSHOT).is_null(),
-        ];
-        let columns = self.columns().chain(added).zip(self.mark.schema.fields());
-        changes
-            .window([copy.alias(COPY)])?
-            .window([of_the_end(SNAPSHOT)?.alias(END_SNAPSHOT), of_the_end(TIME)?.alias(END_TIME)])?
-            .filter(ident(BEGINS))?
-            .project(columns.map(|(column, field)| column.alias(field.name())))
+        Ok(Arc::new(VersionsExec::new(inputs, &self.feed.output, schema, projection.to_vec())?))
     }
 }
 
@@ -213,29 +144,5 @@ impl TableProvider for History {
         let projection = projection_in(&now.mark.schema, &self.mark.schema, projection)?;
         let operator = now.plan(session, &opened.table, &projection, &filters).await?;
         Ok(opened.finish(operator))
-    }
-}
-
-/// Bytes that are equal exactly when the feed takes its arguments for equal.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Values(Signature);
-
-impl ScalarUDFImpl for Values {
-    fn name(&self) -> &str {
-        "row_values"
-    }
-
-    fn signature(&self) -> &Signature {
-        &self.0
-    }
-
-    fn return_type(&self, _: &[DataType]) -> DataFusionResult<DataType> {
-        Ok(DataType::Binary)
-    }
-
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> DataFusionResult<ColumnarValue> {
-        let columns: Vec<_> =
-            call.args.iter().map(|column| column.to_array(call.number_rows)).try_collect()?;
-        Ok(ColumnarValue::Array(Arc::new(comparable(&columns)?.try_into_binary()?)))
     }
 }

@@ -108,10 +108,10 @@ impl Search<'_> {
         let fields = self.columns.iter().cloned().chain([position_field()]).collect_vec();
         let selection = |test| Arc::new(Selection::new(fields.clone()).with_test(test));
         let (of_all, of_changes) = (selection(is_deleted), selection(is_changing));
-        let scans = files.iter().map(|at| {
+        let scan_of = |at: usize| {
             let (file, selection) =
-                (&self.files[*at].file, if needs_all(at) { &of_all } else { &of_changes });
-            let mut batches = self.read_flat(file, *at, selection.clone());
+                (&self.files[at].file, if needs_all(&at) { &of_all } else { &of_changes });
+            let mut batches = self.read_flat(file, at, selection.clone());
             let (probe, deleted, rows) = (self.probe.clone(), deleted.clone(), rows.clone());
             let scan = async move {
                 while let Some(batch) = batches.try_next().await? {
@@ -124,8 +124,8 @@ impl Search<'_> {
             };
             // Keys are a small part of a file.
             (file.size / 8, scan)
-        });
-        resources.run_all(scans.collect()).await?;
+        };
+        resources.run_each(files.to_vec(), scan_of).await?;
         if deleted.is_none() {
             match_all(resources, self.probe.clone(), Sets { build: keys, probe: rows }).await?;
         }
@@ -193,9 +193,9 @@ impl Search<'_> {
         keys: &SpillBuffer,
     ) -> Result<()> {
         let selection = Arc::new(Selection::new(self.columns.to_vec()).with_test(test.clone()));
-        let reads = ranks.iter().map(|rank| {
-            let (file, keys) = (&self.probe.deletes.deletes[*rank].file, keys.clone());
-            let mut batches = self.read_flat(file, *rank, selection.clone());
+        let read_of = |rank: usize| {
+            let (file, keys) = (&self.probe.deletes.deletes[rank].file, keys.clone());
+            let mut batches = self.read_flat(file, rank, selection.clone());
             let read = async move {
                 while let Some(batch) = batches.try_next().await? {
                     keys.push(batch).await?;
@@ -203,8 +203,8 @@ impl Search<'_> {
                 Ok(())
             };
             (file.size, read)
-        });
-        self.source.resources.run_all(reads.collect()).await
+        };
+        self.source.resources.run_each(ranks.to_vec(), read_of).await
     }
 
     /// The table of `keys`, which it then empties, if they fit in one.

@@ -14,8 +14,9 @@ use super::file_search::{Searched, find_deaths};
 use crate::exec::runtime::{Scatter, SpillBuffer, SpillBuffers};
 use crate::exec::schedule::StepWork;
 use crate::exec::source::file_id::FileId;
+use crate::exec::source::positions::take_positions;
 use crate::exec::source::read_spec::{Purpose, ReadSpec};
-use crate::exec::source::row_source::{FileRows, RowSource, take_positions};
+use crate::exec::source::row_source::{FileRows, RowSource};
 use crate::format::RowSet;
 use crate::model::{Error, Result, Side};
 use crate::plan::{CarriedFile, EqualityRun, FileChange, common_prefix};
@@ -106,10 +107,13 @@ impl Lookup {
             let deaths =
                 during.filter(|death| file.steps.contains(&(death.step as usize))).collect_vec();
             if !deaths.is_empty() {
-                fetches.push((file.file.size, fetch.clone().lost_rows(file.clone(), deaths)));
+                fetches.push((file.clone(), deaths));
             }
         }
-        resources.run_all(fetches).await?;
+        let fetch_of = |(file, deaths): (CarriedFile, Vec<Death>)| {
+            (file.file.size, fetch.clone().lost_rows(file, deaths))
+        };
+        resources.run_each(fetches, fetch_of).await?;
         fetch.by_step.finish().await?;
         Ok(resolved)
     }

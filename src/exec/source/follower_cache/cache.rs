@@ -36,8 +36,16 @@ pub(crate) struct FollowerCache {
     /// A search takes out the indexes that it uses, and puts them back when they are up to date.
     indexes: Mutex<HashMap<FileId, KeyIndex>>,
     rows: Mutex<HashMap<FileId, Arc<KeptRows>>>,
+    searches: Mutex<Searches>,
     key_hasher: foldhash::quality::RandomState,
     delete_hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Searches {
+    count: usize,
+    /// The number of the last that needed each file.
+    last_of: HashMap<FileId, usize>,
 }
 
 /// What it takes to read a file into the cache.
@@ -60,6 +68,7 @@ impl FollowerCache {
             disk: Disk::new(disk_bytes, commons),
             indexes: Mutex::default(),
             rows: Mutex::default(),
+            searches: Mutex::default(),
             key_hasher: Default::default(),
             delete_hasher: RandomState::new(),
         }
@@ -80,24 +89,14 @@ impl FollowerCache {
         keeper: Keeper,
         files: Vec<(Arc<ContentFile>, u64)>,
     ) -> Result<Vec<Option<KeyIndex>>> {
-        let mut indexes = self.indexes.lock().drain().collect::<HashMap<_, _>>();
-        let taken =
-            files.iter().map(|(file, digest)| {
-                let index = indexes.remove(&FileId::of(file));
-                Mutex::new(index.filter(|index| {
-                    index.applied == *digest && index.columns == keeper.key_columns
-                }))
-            });
+        let taken = files.iter().map(|(file, digest)| {
+            let index = self.indexes.lock().remove(&FileId::of(file));
+            let is_current =
+                |index: &KeyIndex| index.applied == *digest && index.columns == keeper.key_columns;
+            Mutex::new(index.filter(is_current))
+        });
         let taken: Arc<[_]> = taken.collect();
-        if self.index_memory.is_mostly_used() || self.disk.budget.is_mostly_used() {
-            // The files that this search does not need have most likely left the table.
-            let needed: HashSet<_> = files.iter().map(|(file, _)| FileId::of(file)).collect();
-            self.rows.lock().retain(|file, _| needed.contains(file));
-            self.disk.close();
-            drop(indexes);
-        } else {
-            self.indexes.lock().extend(indexes);
-        }
+        self.note_search(files.iter().map(|(file, _)| FileId::of(file)), keeper.resources.cores());
 
         let keeper = Arc::new(keeper);
         let pieces = files.into_iter().enumerate().filter_map(|(at, (file, _))| {
@@ -124,6 +123,27 @@ impl FollowerCache {
         Ok(taken.iter().map(|index| index.lock().take()).collect())
     }
 
+    /// When room is short, drops the files that the last few commits have not searched. They have
+    /// most likely left the table. Each of `partitions` searches its own files at each commit.
+    fn note_search(&self, files: impl Iterator<Item = FileId>, partitions: usize) {
+        let mut searches = self.searches.lock();
+        let Searches { count, last_of } = &mut *searches;
+        *count += 1;
+        last_of.extend(files.map(|file| (file, *count)));
+        if self.index_memory.is_mostly_used() || self.disk.budget.is_mostly_used() {
+            let is_stale = |_: &FileId, last: &mut usize| *count - *last > 4 * partitions;
+            for (file, _) in last_of.extract_if(is_stale) {
+                self.drop_kept(&file);
+                self.disk.close();
+            }
+        }
+    }
+
+    fn drop_kept(&self, file: &FileId) {
+        self.indexes.lock().remove(file);
+        self.rows.lock().remove(file);
+    }
+
     pub fn put_back(&self, index: KeyIndex) {
         self.indexes.lock().insert(index.file.clone(), index);
     }
@@ -131,8 +151,8 @@ impl FollowerCache {
     /// Drops what is kept of a file that has left the table.
     pub fn forget(&self, file: &ContentFile) {
         let id = FileId::of(file);
-        self.indexes.lock().remove(&id);
-        self.rows.lock().remove(&id);
+        self.searches.lock().last_of.remove(&id);
+        self.drop_kept(&id);
     }
 
     /// A full budget is as it should be; anything else is worth knowing of.

@@ -12,8 +12,8 @@ use itertools::Itertools;
 use super::refusal::{KEY_REMEDY, Refusal};
 use super::row_hash::row_hashes;
 use super::schema::{Column, ValueKind};
-use crate::model::{Error, Result};
-use crate::output::{Flavour, encoder_in, nested_column, path_to_field};
+use crate::model::{Error, Result, path_to_field};
+use crate::output::{Flavour, encoder_in, nested_column};
 
 /// How many columns name a row that has no key.
 const NAMING_COLUMNS: usize = 4;

@@ -6,8 +6,7 @@ use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 use serde::{Deserialize, Serialize};
 
 use crate::feed::FeedStep;
-use crate::model::{Error, Result, arrow_field, field_with_ids};
-use crate::output::path_to_field;
+use crate::model::{Error, Result, arrow_field, field_with_ids, path_to_field};
 
 /// No field of a table has this id.
 const ROW_HASH_ID: i32 = -1;
