@@ -43,14 +43,16 @@ pub(super) fn rebuilt(
     with_prepared_statements(old, new)
 }
 
+type Replaced<F> = Result<Option<Arc<F>>>;
+
 /// Gives each name of one kind of function in `new` the meaning that it has in `old`.
 fn restore<F>(
     old: &SessionState,
     new: &mut SessionState,
     added: &[String],
     functions: fn(&SessionState) -> &HashMap<String, Arc<F>>,
-    add: fn(&mut SessionState, Arc<F>) -> Result<Option<Arc<F>>>,
-    remove: fn(&mut SessionState, &str) -> Result<Option<Arc<F>>>,
+    add: fn(&mut SessionState, Arc<F>) -> Replaced<F>,
+    remove: fn(&mut SessionState, &str) -> Replaced<F>,
 ) -> Result<()> {
     // A function takes all its aliases along, and so may undo the last round's work for another.
     const ROUNDS: usize = 8;
