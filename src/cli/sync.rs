@@ -26,7 +26,6 @@ struct TableFlags {
     filter: Option<String>,
     compactions: Compactions,
     to: Bound,
-    retries: Option<usize>,
     adopt: bool,
     reload: bool,
 }
@@ -48,6 +47,9 @@ pub async fn run(args: SyncArgs) -> Result<()> {
     let monitor = Monitor::start(args.metrics.as_deref()).await?;
     let flags = TableFlags::new(&args, &database, &monitor)?;
     let mut sync = DatabaseSync::new(&database);
+    if let Some(retries) = args.retries {
+        sync = sync.with_retries(retries);
+    }
     for source in sources {
         let flags = flags.clone();
         sync = match TablePattern::of(&source) {
@@ -70,7 +72,15 @@ pub async fn run(args: SyncArgs) -> Result<()> {
     let sync =
         sync.with_stop(signals::stop_at_once(&ctx)?).with_failure_reports(move |tables, error| {
             tables.iter().for_each(|table| monitor.note_failure(table));
-            Failure::from(error.clone()).report();
+            let failure = Failure::from(error.clone());
+            match error {
+                // Only DataFusion's errors name no table.
+                Error::Engine(_) => {
+                    Failure::Error(format!("{}: {}", tables.join(", "), failure.message()))
+                }
+                _ => failure,
+            }
+            .report();
         });
     let outcomes = sync.run(&ctx).await?;
     if is_alone {
@@ -153,7 +163,6 @@ impl TableFlags {
             filter: args.filter.clone(),
             compactions: args.compactions,
             to: read::bound(args.to.as_deref()),
-            retries: args.retries,
             adopt: args.adopt,
             reload: args.reload,
         })
@@ -180,9 +189,6 @@ impl TableFlags {
         }
         if let Some(filter) = &self.filter {
             sync = sync.with_filter(filter);
-        }
-        if let Some(retries) = self.retries {
-            sync = sync.with_retries(retries);
         }
         if self.no_key {
             sync = sync.without_key();

@@ -110,7 +110,7 @@ pub fn sync(
         if let Some(count) = options.connections {
             database = database.with_connections(count);
         }
-        let mut sync = DatabaseSync::new(&database);
+        let mut sync = DatabaseSync::new(&database).with_retries(destination.retries);
         if let Some(seconds) = options.poll_interval {
             sync = sync.with_follow(poll_interval(seconds)?);
         }

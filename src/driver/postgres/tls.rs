@@ -14,6 +14,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{
     CertificateDer, PrivateKeyDer, ServerName, SignatureVerificationAlgorithm, UnixTime,
 };
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
@@ -72,7 +73,7 @@ impl Tls {
             mode,
             roots: file("sslrootcert", "root.crt").filter(|_| !is_system),
             revocations: file("sslcrl", "root.crl"),
-            certificate: file("sslcert", "postgresql.crt"),
+            certificate: file("sslcert", "postgresql.crt").filter(|file| file.exists()),
             key: file("sslkey", "postgresql.key"),
         })
     }
@@ -89,23 +90,26 @@ impl Tls {
 
     /// Reads the files if it `is_used`, each time, since certificates are renewed.
     pub fn connector(&self, is_used: bool) -> Result<MakeRustlsConnect, String> {
-        // It is the provider that the stores' clients use.
-        #[allow(deprecated)]
-        let provider = Arc::new(ring::default_provider());
+        let provider = provider();
         let trust = if is_used { self.trust(&provider)? } else { None };
         let builder = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier { provider, trust }));
+            .with_custom_certificate_verifier(Arc::new(Verifier {
+                provider: provider.clone(),
+                trust,
+            }));
         let mut config = match self.certificate.as_ref().filter(|_| is_used) {
             Some(file) => {
                 let key_file = self.key.as_ref().unwrap_or(file);
                 let key = PrivateKeyDer::from_pem_file(key_file);
                 let key = key.map_err(|error| unusable(key_file, error))?;
-                builder
-                    .with_client_auth_cert(read_all(file)?, key)
-                    .map_err(|e| unusable(file, e))?
+                // The library's check that the two match reads no certificate of version 1.
+                let key = provider.key_provider.load_private_key(key);
+                let key = key.map_err(|error| unusable(key_file, error))?;
+                let identity = SingleCertAndKey::from(CertifiedKey::new(read_all(file)?, key));
+                builder.with_client_cert_resolver(Arc::new(identity))
             }
             None => builder.with_no_client_auth(),
         };
@@ -138,6 +142,12 @@ impl Tls {
             checks_name: self.mode == Mode::VerifyFull || self.roots.is_none(),
         }))
     }
+}
+
+/// The one that the stores' clients use.
+#[allow(deprecated)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }
 
 fn read_all<T: PemObject>(file: &Path) -> Result<Vec<T>, String> {
@@ -313,4 +323,46 @@ fn is_for(certificate: &Certificate, host: &ServerName<'_>) -> bool {
     let mut subject = certificate.tbs_certificate.subject.0.iter().flat_map(|part| part.0.iter());
     let common_name = subject.find(|attribute| attribute.oid == COMMON_NAME);
     !has_one_of_its_kind && common_name.is_some_and(|name| matches(name.value.value()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Whether the server's certificate passes, `days` after it was made.
+    fn passes(mode: &str, root: &str, server: &str, host: &str, days: u32) -> bool {
+        let file =
+            |name| format!("{}/tests/fixtures/certificates/{name}.pem", env!("CARGO_MANIFEST_DIR"));
+        let settings = [("sslmode".into(), mode.into()), ("sslrootcert".into(), file(root))];
+        let trust = Tls::new(&Settings(settings.into())).unwrap().trust(&provider()).unwrap();
+        let server = CertificateDer::from_pem_file(file(server)).unwrap();
+        let made = parse(&server).unwrap().tbs_certificate.validity.not_before.to_unix_duration();
+        let now = UnixTime::since_unix_epoch(made + days * Duration::from_secs(86_400));
+        let verifier = Verifier { provider: provider(), trust };
+        verifier.verify_server_cert(&server, &[], &host.try_into().unwrap(), &[], now).is_ok()
+    }
+
+    #[test]
+    fn each_mode_checks_what_it_does_in_libpq() {
+        for (root, server, host) in [
+            ("authority", "version-1", "db.example"),
+            ("authority", "subject-only", "DB.example"),
+            ("authority", "other-names", "a.pool.example"),
+            ("authority", "other-names", "127.0.0.1"),
+            ("self-signed", "self-signed", "db.example"),
+        ] {
+            assert!(passes("verify-full", root, server, host, 1), "{server}");
+            assert!(!passes("verify-full", root, server, "else.example", 1), "{server}");
+            for mode in ["require", "verify-ca"] {
+                assert!(passes(mode, root, server, "else.example", 1), "{server}");
+                assert!(!passes(mode, "impostor", server, host, 1), "{server}");
+                assert!(!passes(mode, root, server, host, 4000), "{server}");
+            }
+        }
+        for host in ["db.example", "a.b.pool.example", "127.0.0.2"] {
+            assert!(!passes("verify-full", "authority", "other-names", host, 1), "{host}");
+        }
+    }
 }

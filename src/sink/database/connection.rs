@@ -212,7 +212,8 @@ pub(super) trait Connection: Send {
     /// Makes the schema and its table of positions, outside a transaction.
     async fn create_positions(&mut self, schema: &str) -> Result<()>;
 
-    async fn begin(&mut self) -> Result<()>;
+    /// `targets` are for the log.
+    async fn begin(&mut self, targets: &[&Target]) -> Result<()>;
 
     /// Waits until no other sync writes `targets`, and sees all that they committed.
     async fn lock(&mut self, targets: &[&Target]) -> Result<()>;

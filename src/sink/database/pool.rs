@@ -225,8 +225,9 @@ impl Lease {
         self.pool.idle.lock().push(self.connection);
     }
 
-    pub async fn close(self) {
-        self.connection.close().await;
+    /// Gives it back if it `has_committed`, and else ends whatever it is doing.
+    pub async fn release(self, has_committed: bool) {
+        if has_committed { self.give_back() } else { self.connection.close().await }
     }
 }
 

@@ -1,10 +1,16 @@
 //! Many tables in one run: patterns, one transaction for all, and failures that pass.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use datafusion::prelude::SessionContext;
-use datafusion_iceberg_changes::{Database, DatabaseSync, TableSource, TableSync};
+use datafusion_iceberg_changes::{
+    Database, DatabaseSync, ExternalTable, TableLocation, TableSource, TableSync,
+};
+use iceberg::TableIdent;
 use serde_json::json;
 
-use super::db::Db;
+use super::db::{Db, state};
 use super::shop::set;
 use crate::support::TestTable;
 
@@ -140,4 +146,51 @@ fn a_hundred_syncs_share_one_database() {
         assert!(refused.unwrap_err().to_string().contains("with_follow"));
     });
     assert_eq!(db.sql("SELECT count(*) FROM _iceberg_changes"), ["100"]);
+}
+
+/// A lake whose writer commits whenever a table is asked for.
+struct Restless {
+    table: usize,
+    /// The tables' metadata files after each commit.
+    moments: Arc<Vec<[String; 3]>>,
+    now: Arc<AtomicUsize>,
+}
+
+#[async_trait::async_trait]
+impl ExternalTable for Restless {
+    async fn locate(&self) -> datafusion_iceberg_changes::Result<TableLocation> {
+        let now = self.now.fetch_add(4, Ordering::Relaxed);
+        Ok(TableLocation::new(&self.moments[now][self.table], []))
+    }
+}
+
+#[test]
+fn an_atomic_run_finds_one_moment_though_the_writers_never_rest() {
+    for busy_tables in 1..=3 {
+        let (db, names) = (Db::sqlite(), ["a", "b", "c"]);
+        let mut tables = names.map(|name| db.table(name, json!([[0, 0, name]])));
+        let (mut moments, mut states) = (Vec::new(), Vec::new());
+        for commit in 1..=100 {
+            let table = &mut tables[commit % busy_tables];
+            table.set_clock(1_800_000_000_000 + 10_000 * commit as i64);
+            set(table, json!([[commit, 0, "x"]]));
+            moments.push(tables.each_ref().map(TestTable::metadata_path));
+            states.push(tables.each_ref().map(state));
+        }
+        let database =
+            Database::new(&format!("sqlite:///{}", db.home.path("replica.db").display())).unwrap();
+        let (moments, now) = (Arc::new(moments), Arc::<AtomicUsize>::default());
+        let mut sync = DatabaseSync::new(&database).with_atomic();
+        for (table, name) in names.into_iter().enumerate() {
+            let lake = Restless { table, moments: moments.clone(), now: now.clone() };
+            let source =
+                TableSource::external("prod", TableIdent::from_strs(["shop", name]).unwrap(), lake);
+            sync = sync.with_table(TableSync::new(source, &database));
+        }
+        let outcomes =
+            tokio::runtime::Runtime::new().unwrap().block_on(sync.run(&SessionContext::new()));
+        outcomes.unwrap().into_iter().for_each(|outcome| drop(outcome.result.unwrap()));
+        let found = names.map(|name| db.sql(&format!("SELECT id, parent, email FROM {name}")));
+        assert!(states.contains(&found), "{found:?} with {busy_tables} busy");
+    }
 }

@@ -1,13 +1,14 @@
 //! PostgreSQL's own: policies, snapshots, locks, roles and ways to connect. `.ci/checks/sync` runs them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use iceberg::spec::{Literal, NestedField, PrimitiveType};
 use serde_json::json;
 
 use super::db::{Db, add, three_orders};
 use super::shop::set;
-use crate::live::command::{Home, Running};
+use crate::live::command::{Home, PATIENCE, Running};
 use crate::support::{TestTable, orders};
 
 const KEY: &[&str] = &["--key=id"];
@@ -93,18 +94,24 @@ fn a_wait_for_a_lock_names_its_holder_and_one_signal_ends_it() {
     let db = Db::postgres();
     let mut table = db.table("orders", json!([[1, 1, "a"]]));
     db.catch_up_all(&[&table], KEY);
-    let holder = db.connect();
-    let process = holder.sql("BEGIN; SELECT pg_backend_pid() FROM orders FOR UPDATE").remove(0);
     set(&mut table, json!([[1, 1, "b"]]));
-    let sync = Running::start(&mut db.home.command(&["sync", "./orders", &db.url, "--key=id"]));
-    let warning = sync.until_it_says("waits for a lock");
-    assert!(
-        warning.contains("`orders`") && warning.contains(&format!("process {process} ")),
-        "{warning}"
-    );
-    sync.stop().fails(1, "as it was before");
-    let waiting = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
-    while !db.sql(waiting).is_empty() {}
+    for lock in ["SELECT FROM orders FOR UPDATE", "LOCK orders", "LOCK _iceberg_changes"] {
+        let holder = db.connect();
+        let process = holder.sql("BEGIN; SELECT pg_backend_pid()").remove(0);
+        holder.sql(lock);
+        let sync = Running::start(&mut db.home.command(&["sync", "./orders", &db.url, "--key=id"]));
+        let warning = sync.until_it_says("waits for a lock");
+        assert!(
+            warning.contains("`orders`") && warning.contains(&format!("process {process} ")),
+            "{warning}"
+        );
+        sync.stop().fails(1, "as it was before");
+        let waiting = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        let start = Instant::now();
+        while !db.sql(waiting).is_empty() {
+            assert!(start.elapsed() < PATIENCE, "the server still waits for `{lock}`");
+        }
+    }
 }
 
 #[test]

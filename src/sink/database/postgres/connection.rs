@@ -111,7 +111,7 @@ impl Connection for Postgres {
         if !self.occupants(schema, &[&positions.table]).await?.is_empty() {
             return Ok(());
         }
-        self.begin().await?;
+        self.begin(&[&positions]).await?;
         self.lock(&[&positions]).await?;
         if self.query(SCHEMA, &[schema]).await?.is_empty() {
             self.execute(&format!("CREATE SCHEMA {}", quoted(schema))).await?;
@@ -121,14 +121,14 @@ impl Connection for Postgres {
         self.commit().await
     }
 
-    async fn begin(&mut self) -> Result<()> {
+    async fn begin(&mut self, targets: &[&Target]) -> Result<()> {
+        let more = if targets.len() > 3 { ", …" } else { "" };
+        let names = targets.iter().take(3).map(|target| format!("`{target}`")).join(", ");
+        self.session.set_subject(format!("the transaction of {names}{more}"));
         self.session.begin("BEGIN ISOLATION LEVEL READ COMMITTED").await
     }
 
     async fn lock(&mut self, targets: &[&Target]) -> Result<()> {
-        let more = if targets.len() > 3 { ", …" } else { "" };
-        let names = targets.iter().take(3).map(|target| format!("`{target}`")).join(", ");
-        self.session.set_subject(format!("the transaction of {names}{more}"));
         // In one order, so that two syncs do not deadlock.
         let mut locks = targets.iter().sorted().map(|target| {
             let name = literal(&target.sql());
@@ -138,10 +138,12 @@ impl Connection for Postgres {
     }
 
     async fn begin_reading(&mut self, target: &Target) -> Result<()> {
-        // The lock must come before the snapshot, which the first query takes.
+        // Only a transaction that has run a query can say what it waits for.
+        self.begin(&[target]).await?;
         let lock = format!("LOCK TABLE {} IN ACCESS SHARE MODE", target.sql());
+        self.execute(&format!("{lock}; COMMIT")).await?;
+        // The lock must come before the snapshot, which the first query takes.
         self.session.begin(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {lock}")).await?;
-        self.session.set_subject(format!("the comparison of `{target}`"));
         inspect::attachments(&mut self.session, target, "ACCESS SHARE").await.map(drop)
     }
 

@@ -12,13 +12,14 @@ use crate::sink::database::connection::{
 };
 use crate::sink::database::replica::{POSITIONS, Target};
 
+/// With a table to go by, reading the mark would wait for the table's lock.
 pub(super) async fn occupants(
     session: &mut Session,
     schema: &str,
     names: &[&str],
 ) -> Result<HashMap<String, Occupant>> {
     let select = format!(
-        "SELECT relname, (SELECT pg_get_constraintdef(oid) FROM pg_constraint \
+        "SELECT relname, (SELECT pg_get_expr(conbin, 0) FROM pg_constraint \
             WHERE conrelid = c.oid AND conname = '{MARK_NAME}') \
          FROM pg_class c WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {}) \
             AND relname IN ({})",

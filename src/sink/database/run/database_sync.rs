@@ -78,6 +78,12 @@ impl DatabaseSync {
         self
     }
 
+    /// As [`TableSync::with_retries`], for listing patterns and for the tables that do not say.
+    pub fn with_retries(mut self, times: usize) -> Self {
+        self.run.retries = Some(times);
+        self
+    }
+
     /// Never ends, but waits for commits. A table that fails is tried again, at its next commit and
     /// on a backoff. The run gives up only when every table has used its retries, or has shown at
     /// its first try a mistake in the request or the login.
@@ -115,7 +121,7 @@ impl DatabaseSync {
     /// As [`TableSync::verify`], for each table.
     pub async fn verify(self, ctx: &SessionContext) -> Result<Vec<TableOutcome<Verification>>> {
         let mut tables = self.tables.into_iter().collect::<Result<Vec<_>>>()?;
-        let RunSpec { database, patterns, .. } = self.run;
+        let RunSpec { database, patterns, retries, .. } = self.run;
         for PatternSpec { pattern, mut spec_of } in patterns {
             let found = pattern.tables().await?;
             if found.is_empty() {
@@ -129,7 +135,8 @@ impl DatabaseSync {
             }
         }
         let mut comparisons = Vec::new();
-        for spec in tables {
+        for mut spec in tables {
+            spec.retries = spec.retries.or(retries);
             let table = spec.source.name().to_owned();
             comparisons.push(
                 spec.verify(&database, ctx).map(|result| TableOutcome { table, result }).boxed(),

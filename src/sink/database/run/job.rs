@@ -89,7 +89,7 @@ impl Job {
                 Some(positions) => positions,
                 None => {
                     self.polled = None;
-                    unless_stopped(around, self.read_positions(&around.database)).await??
+                    self.read_positions(around).await?
                 }
             };
             finished.lost_a_replica |=
@@ -139,12 +139,22 @@ impl Job {
         }
     }
 
-    async fn read_positions(&self, database: &Database) -> Result<Vec<Option<Position>>, Outcome> {
+    async fn read_positions(
+        &self,
+        around: &Surroundings,
+    ) -> Result<Vec<Option<Position>>, Outcome> {
         let of_all = |error| self.failed(None, error);
-        let mut connection = database.connect(IfMissing::Create).await.map_err(of_all)?;
+        let connecting = around.database.connect(IfMissing::Create);
+        let mut connection = unless_stopped(around, connecting).await?.map_err(of_all)?;
         let targets = self.parts.iter().map(|part| &part.target).collect_vec();
-        let found = Position::read_each(&mut *connection, &targets).await.map_err(of_all)?;
-        connection.give_back();
+        let reading = async {
+            connection.begin(&targets).await?;
+            let found = Position::read_each(&mut *connection, &targets).await?;
+            connection.commit().await.map(|()| found)
+        };
+        let found = unless_stopped(around, reading).await.and_then(|found| found.map_err(of_all));
+        connection.release(found.is_ok()).await;
+        let found = found?;
         let checked = found.into_iter().zip(&self.parts).enumerate().map(|(at, (found, part))| {
             found
                 .and_then(|position| part.check_own(position))

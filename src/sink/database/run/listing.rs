@@ -2,7 +2,7 @@
 
 use super::spec::{PatternSpec, TableSpec};
 use crate::catalog::{TablePattern, TableSource};
-use crate::model::{Error, Result, printable};
+use crate::model::{Error, FIRST_RETRY_DELAY, Result, printable, retry_delays};
 use crate::sink::database::pool::Database;
 
 pub(super) struct Listing {
@@ -14,6 +14,7 @@ pub(super) struct Listing {
 pub(super) struct Question {
     pattern: TablePattern,
     is_first: bool,
+    retries: usize,
 }
 
 impl Listing {
@@ -26,10 +27,13 @@ impl Listing {
     }
 
     /// `None` while the last question is still open.
-    pub fn ask(&mut self) -> Option<Question> {
+    pub fn ask(&mut self, retries: usize) -> Option<Question> {
         let was_asking = std::mem::replace(&mut self.is_asking, true);
-        (!was_asking)
-            .then(|| Question { pattern: self.spec.pattern.clone(), is_first: !self.has_answered })
+        (!was_asking).then(|| Question {
+            pattern: self.spec.pattern.clone(),
+            is_first: !self.has_answered,
+            retries,
+        })
     }
 
     /// The tables that there are now. Only a first listing can fail; after that, `None` keeps the last.
@@ -65,10 +69,22 @@ pub(super) fn no_match(pattern: &TablePattern) -> Error {
 
 /// At first, it also warns of the replicas whose tables left the catalog before the run.
 pub(super) async fn list(
-    Question { pattern, is_first }: Question,
+    Question { pattern, is_first, retries }: Question,
     database: &Database,
 ) -> Result<Vec<TableSource>> {
-    let tables = pattern.tables().await?;
+    // A follower asks again anyway.
+    let mut delays = retry_delays(FIRST_RETRY_DELAY, if is_first { retries } else { 0 });
+    let tables = loop {
+        let error = match pattern.tables().await {
+            Err(error) if error.is_retryable() => error,
+            outcome => break outcome?,
+        };
+        let Some(delay) = delays.next().map(|delay| error.retry_delay(delay)) else {
+            return Err(error);
+        };
+        tracing::warn!("retrying in {delay:.1?}: {error}");
+        tokio::time::sleep(delay).await;
+    };
     // Whatever is wrong with the database, the first transaction will say so.
     if is_first && let Ok((replicas, _)) = database.readable_replicas().await {
         let names: Vec<_> = tables.iter().filter_map(|table| table.full_name().ok()).collect();

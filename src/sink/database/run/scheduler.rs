@@ -50,6 +50,7 @@ pub(super) struct Scheduler {
     around: Arc<Surroundings>,
     poll_interval: Option<Duration>,
     is_atomic: bool,
+    retries: usize,
     report_failure: ReportFailure,
     members: BTreeMap<usize, Member>,
     next_id: usize,
@@ -80,6 +81,7 @@ impl Scheduler {
             around: Arc::new(around),
             poll_interval: spec.poll_interval.map(|interval| interval.min(AGES)),
             is_atomic: spec.is_atomic,
+            retries: spec.retries.unwrap_or(default_retries(spec.poll_interval.is_some())),
             report_failure: spec.report_failure,
             next_id: members.len(),
             members: members.into_iter().enumerate().collect(),
@@ -155,7 +157,7 @@ impl Scheduler {
 
     fn start_listings(&mut self) {
         for (pattern, listing) in self.listings.iter_mut().enumerate() {
-            if let Some(question) = listing.ask() {
+            if let Some(question) = listing.ask(self.retries) {
                 let database = self.around.database.clone();
                 let listed = async move {
                     Event::Listed { pattern, tables: list(question, &database).await }
@@ -388,8 +390,7 @@ impl Scheduler {
         let earlier =
             earlier.filter(|trouble| trouble.error.is_retryable() == error.is_retryable());
         let count = earlier.map(|trouble| trouble.count).max().unwrap_or(0) + 1;
-        let retries =
-            failed().map(|member| member.spec.retries.unwrap_or(default_retries(follows))).max();
+        let retries = failed().map(|member| member.spec.retries.unwrap_or(self.retries)).max();
         let is_reported = !may_pass || count > retries.unwrap_or(0);
         let is_mistake = !has_worked
             && (stage != Stage::Writing

@@ -41,6 +41,8 @@ pub(super) struct RunSpec {
     pub patterns: Vec<PatternSpec>,
     pub poll_interval: Option<Duration>,
     pub is_atomic: bool,
+    /// For the patterns, and for the tables that have none of their own.
+    pub retries: Option<usize>,
     pub stop: Option<BoxFuture<'static, ()>>,
     pub report_failure: ReportFailure,
 }
@@ -52,6 +54,7 @@ impl RunSpec {
             patterns: Vec::new(),
             poll_interval: None,
             is_atomic: false,
+            retries: None,
             stop: None,
             report_failure: Box::new(|_, error| tracing::warn!("{error}")),
         }
@@ -109,10 +112,7 @@ impl TableSpec {
             let mut connection = database.connect(IfMissing::Fail).await?;
             let target = connection.resolve(&name).await?;
             let found = verify(ctx, &mut *connection, &target, source, &request, retries).await;
-            match found {
-                Ok(_) => connection.give_back(),
-                Err(_) => connection.close().await,
-            }
+            connection.release(found.is_ok()).await;
             found
         };
         comparing.await.map_err(|error| error.in_table(&table))

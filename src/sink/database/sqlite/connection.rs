@@ -161,7 +161,7 @@ impl Connection for Sqlite {
             .map(drop)
     }
 
-    async fn begin(&mut self) -> Result<()> {
+    async fn begin(&mut self, _targets: &[&Target]) -> Result<()> {
         self.execute("PRAGMA foreign_keys = ON; BEGIN DEFERRED").await?;
         self.checks_keys_late = false;
         Ok(())
@@ -174,7 +174,7 @@ impl Connection for Sqlite {
     }
 
     async fn begin_reading(&mut self, _target: &Target) -> Result<()> {
-        self.begin().await
+        self.begin(&[]).await
     }
 
     async fn attachments(&mut self, target: &Target) -> Result<Attachments> {

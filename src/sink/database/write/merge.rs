@@ -108,7 +108,7 @@ impl Merge<'_> {
     async fn go_round(
         &self,
         connection: &mut dyn Connection,
-        mut refusal: Error,
+        refusal: Error,
     ) -> Result<Outcome, Blamed> {
         let undo = format!("ROLLBACK TO {SAVEPOINT}; RELEASE {SAVEPOINT}");
         connection.execute(&undo).await.map_err(|error| (None, error))?;
@@ -117,19 +117,24 @@ impl Merge<'_> {
             staged.refuse_twins(connection).await.map_err(blamed_on(staged))?;
             staged.refuse_held_keys(connection).await.map_err(blamed_on(staged))?;
         }
+        let mut past_the_index = None;
         for detour in Detour::IN_TURN {
             match self.attempt(connection, Some(detour)).await {
                 Ok(Some(outcome)) => return Ok(outcome),
                 Ok(None) => {}
-                Err(error @ Error::Destination(_)) => refusal = error,
+                Err(error @ Error::Destination(_)) => past_the_index = Some(error),
                 Err(error) => return Err((None, error)),
             }
             connection.execute(&undo).await.map_err(|error| (None, error))?;
         }
-        Err((None, refusal))
+        let is_stuck =
+            self.all.iter().any(|staged| staged.has_updates() && !staged.dialect.acts_at_once);
+        let remedy = "if rows only swap these values, make that a DEFERRABLE constraint";
+        let stuck = is_stuck.then(|| Refusal::Duplicate.error(format!("{refusal}; {remedy}")));
+        Err((None, past_the_index.or(stuck).unwrap_or(refusal)))
     }
 
-    /// Runs the statements under a savepoint, which is left open unless they succeed.
+    /// Runs the statements under a savepoint, which is left open.
     /// `None` if the detour is not open to these replicas.
     async fn attempt(
         &self,
@@ -174,7 +179,6 @@ impl Merge<'_> {
         let (places, statements): (Vec<_>, Vec<_>) = planned.into_iter().unzip();
         let is_tied = |key: &ForeignKey| self.all.iter().any(|staged| staged.target == key.parent);
         let changed = connection.execute_all(&statements, self.keys.iter().any(is_tied)).await?;
-        connection.execute(&format!("RELEASE {SAVEPOINT}")).await?;
 
         let mut counts = rooms
             .iter()

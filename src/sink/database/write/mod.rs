@@ -6,6 +6,7 @@
 mod guard;
 mod merge;
 mod reading;
+mod reload;
 mod staged;
 mod statements;
 mod transaction;

@@ -176,57 +176,6 @@ impl Staged {
         connection.execute(&cancel).await.map(drop)
     }
 
-    /// Turns the rows of a reload into their difference from those of the replica.
-    pub async fn subtract_replica(&mut self, connection: &mut dyn Connection) -> Result<()> {
-        let (Staged { table, staging, .. }, key) = (&*self, self.key());
-        let names = self.schema.identity().into_iter().map(|column| quoted(&column.name));
-        let has_null = names.map(|name| format!("{name} IS NULL")).join(" OR ");
-        connection.execute(&format!("DELETE FROM {table} WHERE {has_null}")).await?;
-        let remove =
-            format!("INSERT INTO {staging} ({key}, {PLACE}) SELECT {key}, -1 FROM {table} t");
-        if self.schema.has_key() {
-            self.refuse_twins(connection).await?;
-            let is_same = self.same_row("a", "t");
-            let differing =
-                format!("{remove} WHERE NOT EXISTS (SELECT 1 FROM {staging} a WHERE {is_same})");
-            let unchanged = format!(
-                "DELETE FROM {staging} AS a WHERE {PLACE} > 0 AND EXISTS (SELECT 1 FROM {table} t WHERE {is_same})"
-            );
-            connection.execute_all(&[differing, unchanged], false).await?;
-        } else {
-            self.repair_by_hash(connection).await?;
-            connection.execute(&remove).await?;
-            self.cancel_equal_rows(connection).await?;
-        }
-        self.recount(connection).await
-    }
-
-    /// Gives each row the values that its hash stands for.
-    async fn repair_by_hash(&self, connection: &mut dyn Connection) -> Result<()> {
-        let Staged { table, staging, .. } = self;
-        let (hash, values) = (self.key(), self.schema.values());
-        let distinct = format!(
-            "(SELECT {}, row_number() OVER (PARTITION BY {hash}) AS {PLACE} FROM {staging}) a",
-            name_list(&self.schema.all())
-        );
-        let differs = format!(
-            "a.{PLACE} = 1 AND {} AND NOT {}",
-            self.same_key("a", "t"),
-            self.same_values("a", "t", &values)
-        );
-        let repair = format!(
-            "UPDATE {table} AS t SET {} FROM {distinct} WHERE {differs}",
-            assignments(&values)
-        );
-        connection.execute(&repair).await?;
-        if !self.attachments.triggers.is_empty()
-            && connection.count(&format!("{distinct}, {table} t WHERE {differs}")).await? > 0
-        {
-            return Err(self.blame_triggers());
-        }
-        Ok(())
-    }
-
     async fn recount(&mut self, connection: &mut dyn Connection) -> Result<()> {
         let staging = &self.staging;
         self.added = connection.count(&format!("{staging} WHERE {PLACE} > 0")).await?;

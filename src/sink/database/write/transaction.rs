@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::merge::merge;
 use super::reading::Reading;
+use super::reload::difference;
 use super::staged::Staged;
 use crate::feed::{FeedEvent, FeedStep};
 use crate::model::{Error, Result};
@@ -114,10 +115,7 @@ pub(crate) async fn transact(
     if outcome.is_ok() {
         outcome = connection.commit().await.map_err(Setback::from).and(outcome);
     }
-    match outcome {
-        Ok(_) => connection.give_back(),
-        Err(_) => connection.close().await,
-    }
+    connection.release(outcome.is_ok()).await;
     outcome
 }
 
@@ -169,7 +167,7 @@ impl Transaction<'_> {
             for schema in new.map(|task| &task.target.schema).unique().collect_vec() {
                 connection.create_positions(schema).await?;
             }
-            connection.begin().await?;
+            connection.begin(&self.tasks.iter().map(|task| &task.target).collect_vec()).await?;
         }
         match &mut self.connection {
             Some(connection) => Ok(&mut **connection),
@@ -361,7 +359,7 @@ async fn prepare(
             return Err(staged.blame_triggers());
         }
     } else if migration.is_reload() {
-        staged.subtract_replica(connection).await?;
+        *staged = difference(connection, *staged).await?;
     } else if changes.step.0 > 0 {
         staged.net(connection).await?;
     }
