@@ -116,6 +116,10 @@ fn a_cluster_answers_as_one_process_does() {
         "SELECT count(*) FROM FEED GROUP BY GROUPING SETS (())",
         "SELECT id, count(*) FILTER (WHERE _change_type = 'DELETE'), count(DISTINCT amount) FROM FEED GROUP BY 1",
         "SELECT * FROM snapshots(TABLE)",
+        "SELECT id FROM FEED WHERE _change_type = 'INSERT' EXCEPT ALL SELECT amount FROM FEED",
+        "SELECT id, array_agg(amount ORDER BY amount), array_agg(amount ORDER BY amount DESC) AS down FROM FEED GROUP BY 1",
+        "SELECT country, _change_ordinal, count(*) FROM FEED GROUP BY ROLLUP (_change_ordinal, country)",
+        "SELECT DISTINCT map(make_array('k'), make_array(country)) AS m FROM FEED",
     ];
     for query in unordered.map(fill) {
         assert_eq!(sorted(&cluster.sql(&query)), sorted(&cluster.local(&query, &[])), "{query}");
@@ -148,8 +152,15 @@ async fn ballistas_own_client_can_send_a_feed() {
     let url = format!("df://{}", cluster.address);
     let remote = SessionContext::remote_with_state(&url, state).await.unwrap();
     ChangesExtension::new().with_paths(true).register(&remote).unwrap();
-    for filter in ["country = 'SE'", "country IN (SELECT 'SE')"] {
-        let query = format!("SELECT * FROM changes('{}', NULL) WHERE {filter}", table.path());
+    for query in [
+        "SELECT * FROM FEED WHERE country = 'SE'",
+        "SELECT * FROM FEED WHERE country IN (SELECT 'SE')",
+        "SELECT * FROM FEED WHERE (country NOT IN (SELECT 'SE')) IS TRUE",
+        "SELECT id FROM FEED WHERE _change_type = 'INSERT' EXCEPT ALL SELECT amount FROM FEED",
+        "SELECT array_agg(_change_ordinal ORDER BY _change_ordinal DESC) FROM FEED",
+        "SELECT country, _change_ordinal, count(*) FROM FEED GROUP BY CUBE (_change_ordinal, country)",
+    ] {
+        let query = query.replace("FEED", &format!("changes('{}', NULL)", table.path()));
         assert_eq!(rows(&remote, &query).await, rows(&session(), &query).await, "{query}");
     }
 }

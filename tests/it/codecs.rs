@@ -89,6 +89,19 @@ async fn variants_and_their_functions_travel() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn what_the_workarounds_add_travels() {
+    let feed = format!("changes('{}', NULL)", fixture("all_types"));
+    for query in [
+        "SELECT id, m FROM FEED WHERE _change_type = 'INSERT' EXCEPT ALL SELECT id, m FROM FEED WHERE id = 1",
+        "SELECT count(*) FROM (SELECT DISTINCT m FROM FEED)",
+        "SELECT array_agg(id ORDER BY id) AS up, array_agg(id ORDER BY id DESC) AS down FROM FEED WHERE id = 1",
+        "SELECT _change_ordinal, id FROM FEED GROUP BY GROUPING SETS ((_change_ordinal, id), (id))",
+    ] {
+        assert_same_there(&query.replace("FEED", &feed)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn time_travel_and_changed_columns_travel_and_a_live_feed_does_not() {
     let table = fixture("copy_on_write");
     assert_same_there(&format!("SELECT * FROM table_at('{table}', 'seq:1')")).await;

@@ -19,24 +19,24 @@ use serde_json::json;
 use crate::harness::{feed_error, fixture, metric, rows, run, session};
 use crate::support::{Mode, TestTable, lines, orders, primitive_schema};
 
-const FOLLOW: &str = "follow => true, poll_interval => '5 ms'";
+pub const FOLLOW: &str = "follow => true, poll_interval => '5 ms'";
 
-async fn with_table(table: &TestTable) -> SessionContext {
+pub async fn with_table(table: &TestTable) -> SessionContext {
     let ctx = session();
     register_table(&ctx, "t", TableSource::path(table.path())).await.unwrap();
     ctx
 }
 
-fn add(table: &mut TestTable, id: i64, country: Option<&str>) -> i64 {
+pub fn add(table: &mut TestTable, id: i64, country: Option<&str>) -> i64 {
     table.append(&table.batch(json!([[id, "name", country, 1]])))
 }
 
-async fn start(ctx: &SessionContext, query: &str) -> SendableRecordBatchStream {
+pub async fn start(ctx: &SessionContext, query: &str) -> SendableRecordBatchStream {
     ctx.sql(query).await.unwrap().execute_stream().await.unwrap()
 }
 
 /// The next `count` rows, or those up to the end.
-async fn next(stream: &mut SendableRecordBatchStream, count: usize) -> Result<Vec<String>> {
+pub async fn next(stream: &mut SendableRecordBatchStream, count: usize) -> Result<Vec<String>> {
     let mut rows = Vec::new();
     while rows.len() < count {
         let batch = tokio::time::timeout(Duration::from_secs(120), stream.try_next()).await;

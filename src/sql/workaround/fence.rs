@@ -22,7 +22,7 @@ use itertools::Itertools;
 use super::mend::Operator;
 use crate::model::Error;
 
-/// No sort goes down through it.
+/// No sort or select list goes down through it.
 #[derive(Debug)]
 pub(crate) struct FenceExec {
     input: Operator,

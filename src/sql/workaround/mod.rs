@@ -17,6 +17,7 @@ mod mend;
 mod not_in;
 mod ordered_aggregates;
 mod outer_names;
+mod projection_pushdown;
 mod retyped;
 mod set_operations;
 mod sort_above_offset;
@@ -84,13 +85,16 @@ pub(crate) fn physical_rules(scope: Scope) -> Vec<Placed<dyn PhysicalOptimizerRu
         rule: Arc::new(Mend { name, scope, apply }) as _,
         place,
     };
-    let (filters, sorts, dynamic) = ("FilterPushdown", "EnforceSorting", "FilterPushdown(Post)");
+    let (filters, dynamic) = ("FilterPushdown", "FilterPushdown(Post)");
+    let (sorts, lists) = ("EnforceSorting", "ProjectionPushdown");
     vec![
         placed(First, "iceberg_changes_grouping_sets", grouping_sets::hide_order),
         placed(Before(filters), "iceberg_changes_fence_filters", filter_pushdown::fence_static),
         placed(After(filters), "iceberg_changes_unfence_filters", fence::remove),
         placed(Before(sorts), "iceberg_changes_fence_offsets", sort_above_offset::fence),
         placed(After(sorts), "iceberg_changes_unfence_offsets", fence::remove),
+        placed(Before(lists), "iceberg_changes_fence_joins", projection_pushdown::fence),
+        placed(After(lists), "iceberg_changes_unfence_joins", fence::remove),
         placed(Before(dynamic), FENCE_DYNAMIC_FILTERS, filter_pushdown::fence_dynamic),
         placed(After(dynamic), "iceberg_changes_unfence_dynamic_filters", fence::remove),
     ]

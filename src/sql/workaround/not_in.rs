@@ -72,8 +72,14 @@ struct Answers {
 impl Answers {
     fn of(test: &InSubquery, columns: &DFSchema) -> Result<Self> {
         let (x, rows) = (Expr::clone(&test.expr), &test.subquery.subquery);
-        let value = Expr::Column(Column::from(rows.schema().qualified_field(0)));
-        let values = LogicalPlanBuilder::from(rows.clone()).project([value.alias(VALUE)])?;
+        // A cast has the name of its column, which the subquery may come to need beside it.
+        let (input, value) = match &**rows {
+            LogicalPlan::Projection(list) if let [value] = &list.expr[..] => {
+                (&list.input, value.clone().unalias())
+            }
+            _ => (rows, Expr::Column(Column::from(rows.schema().qualified_field(0)))),
+        };
+        let values = LogicalPlanBuilder::from(input.clone()).project([value.alias(VALUE)])?;
         let outer_x = substitute(x.clone(), |column| {
             let field = columns.field_from_column(column)?;
             Ok(Expr::OuterReferenceColumn(field.clone(), column.clone()))
