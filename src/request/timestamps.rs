@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, ExprSchemable, cast};
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, TryCast, cast};
 
 /// `expr`, which is coerced, with each comparison in microseconds that loses no digit by it.
 pub(crate) fn in_microseconds(expr: Expr, columns: &DFSchema) -> Result<Transformed<Expr>> {
@@ -39,36 +39,40 @@ pub(crate) fn in_microseconds(expr: Expr, columns: &DFSchema) -> Result<Transfor
 
 /// Whether `expr` casts a constant to nanoseconds that only microseconds can hold.
 pub(crate) fn has_far_time(expr: &Expr) -> Result<bool> {
+    expr.exists(|expr| Ok(is_far_time(expr)))
+}
+
+fn is_far_time(expr: &Expr) -> bool {
     fn constant(expr: &Expr) -> Option<ScalarValue> {
         match expr {
             Expr::Cast(cast) => constant(&cast.expr)?.cast_to(cast.field.data_type()).ok(),
             other => other.as_literal().cloned(),
         }
     }
-    expr.exists(|expr| {
-        let Expr::Cast(cast) = expr else { return Ok(false) };
-        let nanos @ DataType::Timestamp(TimeUnit::Nanosecond, zone) = cast.field.data_type() else {
-            return Ok(false);
-        };
-        let micros = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
-        Ok(constant(&cast.expr)
-            .is_some_and(|time| time.cast_to(nanos).is_err() && time.cast_to(&micros).is_ok()))
-    })
+    let (Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field })) = expr else {
+        return false;
+    };
+    let nanos @ DataType::Timestamp(TimeUnit::Nanosecond, zone) = field.data_type() else {
+        return false;
+    };
+    let micros = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
+    constant(expr).is_some_and(|time| time.cast_to(nanos).is_err() && time.cast_to(&micros).is_ok())
 }
 
 /// `expr` with microseconds for `now()`, and for each cast that loses no digit by it. It must be
 /// coerced again.
 pub(crate) fn all_in_microseconds(expr: Expr, columns: &DFSchema) -> Result<Transformed<Expr>> {
+    let is_nanos = |kind: &DataType| matches!(kind, DataType::Timestamp(TimeUnit::Nanosecond, _));
     expr.transform_up(|expr| {
-        if !matches!(expr, Expr::Cast(_) | Expr::ScalarFunction(_)) {
-            return Ok(Transformed::no(expr));
-        }
-        let narrowed = match (&expr, expr.get_type(columns)) {
-            (Expr::Cast(_), Ok(DataType::Timestamp(TimeUnit::Nanosecond, _))) => {
-                narrow(&expr, columns)
+        let narrowed = match &expr {
+            Expr::Cast(time) if is_nanos(time.field.data_type()) => narrow(&expr, columns),
+            // It would be NULL.
+            Expr::TryCast(time) if is_far_time(&expr) => {
+                narrow(&cast(*time.expr.clone(), time.field.data_type().clone()), columns)
             }
-            (Expr::ScalarFunction(call), Ok(DataType::Timestamp(_, zone)))
-                if call.name() == "now" =>
+            Expr::ScalarFunction(call)
+                if call.name() == "now"
+                    && let DataType::Timestamp(_, zone) = expr.get_type(columns)? =>
             {
                 Some(cast(expr.clone(), DataType::Timestamp(TimeUnit::Microsecond, zone)))
             }

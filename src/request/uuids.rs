@@ -7,6 +7,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::error::Result;
+use datafusion::logical_expr::expr::{InSubquery, SetComparison};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, LogicalPlanBuilder, Operator, ScalarUDF, Volatility,
     create_udf, lit,
@@ -99,19 +100,21 @@ pub(super) fn with_uuid_text(mut expr: Expr, columns: &DFSchema) -> Result<Trans
             }
             return Ok(Transformed::yes(expr));
         }
-        Expr::InSubquery(test) if !test.subquery.subquery.schema().fields().is_empty() => {
-            let rows = test.subquery.subquery.clone();
-            let (table, field) = rows.schema().qualified_field(0);
-            if *field.data_type() == UUID {
-                return expr.map_children(|value| as_uuid(value, columns));
+        Expr::InSubquery(InSubquery { expr: value, subquery, .. })
+        | Expr::SetComparison(SetComparison { expr: value, subquery, .. }) => {
+            let rows = subquery.subquery.clone();
+            match rows.schema().iter().next() {
+                Some((_, field)) if *field.data_type() == UUID => {
+                    return expr.map_children(|value| as_uuid(value, columns));
+                }
+                Some((table, field)) if field.data_type().is_string() && is_uuid(value) => {
+                    let uuids = FROM_TEXT.call(vec![Expr::Column(Column::from((table, field)))]);
+                    let uuids = LogicalPlanBuilder::from(rows.clone()).project([uuids])?;
+                    subquery.subquery = Arc::new(uuids.build()?);
+                    return Ok(Transformed::yes(expr));
+                }
+                _ => return Ok(Transformed::no(expr)),
             }
-            if !field.data_type().is_string() || !is_uuid(&test.expr) {
-                return Ok(Transformed::no(expr));
-            }
-            let uuids = FROM_TEXT.call(vec![Expr::Column(Column::from((table, field)))]);
-            let uuids = LogicalPlanBuilder::from(rows.clone()).project([uuids])?.build()?;
-            test.subquery.subquery = Arc::new(uuids);
-            return Ok(Transformed::yes(expr));
         }
         _ => return Ok(Transformed::no(expr)),
     }

@@ -123,7 +123,8 @@ async fn check<const N: usize>(cases: [(&str, Option<&str>); N]) {
 
 #[tokio::test]
 async fn filter_pushdown() {
-    let nodes = "SELECT * FROM few l WHERE NOT EXISTS (SELECT 1 FROM big r WHERE r.k = l.id AND r.id > l.id)";
+    let nodes =
+        "SELECT * FROM big l WHERE EXISTS (SELECT 1 FROM big r WHERE r.k = l.id AND r.id > l.id)";
     check([
         (
             "SELECT c.id FROM big o RIGHT JOIN (SELECT id FROM few GROUP BY id HAVING sum(k) > 0) c \
@@ -132,7 +133,7 @@ async fn filter_pushdown() {
         ),
         (
             &format!("SELECT count(*) FROM (VALUES (2)) c(id) JOIN ({nodes}) x ON x.id = c.id"),
-            Some("0"),
+            Some("1"),
         ),
         ("SELECT count(*) FROM (SELECT id FROM holey INTERSECT SELECT nullif(id, 7) FROM their_big)", Some("2")),
     ])
@@ -296,8 +297,8 @@ async fn map_keys() {
     check([
         (&count("UNION"), Some(all.as_str())),
         (&count("INTERSECT"), Some(&all)),
-        (&count("INTERSECT ALL"), Some(&all)),
         (&count("EXCEPT"), Some("0")),
+        (&count("EXCEPT ALL"), Some("0")),
     ])
     .await;
 }
@@ -322,6 +323,7 @@ async fn coercion() {
         (&ids(format!("u IS DISTINCT FROM '{UUID}'")), Some("2")),
         (&ids(format!("u IN (SELECT '{UUID}')")), Some("1")),
         (&ids(format!("CAST(u AS VARCHAR) = '{UUID}'")), Some("1")),
+        (&ids(format!("u <> ALL (SELECT '{UUID}')")), Some("2")),
         (&ids("u LIKE '7db42e4d-%'".to_owned()), Some("1")),
         (&format!("SELECT u = '{UUID}' FROM keyed ORDER BY id"), Some("true; false")),
         (&format!("SELECT id FROM keyed JOIN (VALUES ('{UUID}')) v(text) ON u = text"), Some("1")),
@@ -332,9 +334,10 @@ async fn coercion() {
 #[tokio::test]
 async fn far_timestamps() {
     let (none, end) =
-        ("(SELECT ts FROM all_types WHERE ts IS NULL LIMIT 1)", "9999-12-31T00:00:00");
+        ("(SELECT nullif(ts, ts) AS ts FROM all_types LIMIT 1)", "9999-12-31T00:00:00");
     check([
         (&format!("SELECT coalesce(ts, TIMESTAMP '9999-12-31') FROM {none}"), Some(end)),
+        (&format!("SELECT TRY_CAST('9999-12-31' AS TIMESTAMP) FROM {none}"), Some(end)),
         (&format!("SELECT coalesce(ts, DATE '9999-12-31') FROM {none}"), Some(end)),
         (&format!("SELECT ifnull(ts, TIMESTAMP '0001-01-01') FROM {none}"), Some("0001-01-01T00:00:00")),
         (&format!("SELECT lead(ts, 1, TIMESTAMP '9999-12-31') OVER (ORDER BY ts) FROM {none}"), Some(end)),
@@ -356,9 +359,9 @@ async fn a_filter_a_view_and_a_prepared_statement_get_the_same_types() {
     let Sessions { ours, _folders, .. } = Sessions::new().await;
     let filtered = format!("SELECT id FROM changes(keyed, NULL, filter => 'u = ''{UUID}''')");
     assert_eq!(rows(&ours, &filtered).await, ["1"]);
-    let end = "coalesce(ts, TIMESTAMP ''9999-12-31'') = TIMESTAMP ''9999-12-31''";
+    let end = "coalesce(nullif(ts, ts), TIMESTAMP ''9999-12-31'') = TIMESTAMP ''9999-12-31''";
     let open = format!("SELECT id FROM changes(all_types, NULL, net => true, filter => '{end}')");
-    let expected = "SELECT id FROM all_types WHERE ts IS NULL OR ts = TIMESTAMP '9999-12-31'";
+    let expected = "SELECT id FROM all_types";
     assert_eq!(rows(&ours, &open).await, rows(&ours, expected).await);
 
     let price = "ifnull(CAST('12345678901234560.25' AS DECIMAL(20, 2)) + id, 0)";
