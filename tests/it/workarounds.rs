@@ -164,6 +164,7 @@ async fn not_in() {
         (&count("7 NOT IN (SELECT id FROM holey)"), Some("0")),
         (&count("id = 5 OR id NOT IN (SELECT id FROM holey)"), Some("1")),
         (&count("(id IN (SELECT id FROM holey)) IS NULL"), Some("99")),
+        (&count("(7 IN (SELECT id FROM holey)) IS NULL"), Some("100")),
         (&count("id NOT IN (SELECT h.id FROM holey h WHERE h.k = big.k)"), Some("90")),
         (
             &format!(
@@ -217,7 +218,12 @@ async fn ordered_aggregates() {
 #[tokio::test]
 async fn sort_above_offset() {
     let page = "SELECT k, id FROM big WHERE id % 10 = 0 ORDER BY k LIMIT 2 OFFSET 3";
-    check([(&format!("SELECT * FROM ({page}) ORDER BY k, id"), Some("3 30; 4 40"))]).await;
+    let rest = "SELECT k FROM (SELECT * FROM (SELECT * FROM few ORDER BY id LIMIT 9) ORDER BY -id OFFSET 1)";
+    check([
+        (&format!("SELECT * FROM ({page}) ORDER BY k, id"), Some("3 30; 4 40")),
+        (&format!("{rest} ORDER BY k"), Some("1; 1; 1")),
+    ])
+    .await;
 }
 
 #[tokio::test]
@@ -234,6 +240,10 @@ async fn grouping_sets() {
 async fn outer_names() {
     check([
         ("SELECT id FROM few WHERE id >= ALL (SELECT id FROM few)", Some("500")),
+        (
+            "SELECT id FROM holey o WHERE id = ANY (SELECT CAST(i.k AS INT) FROM few i WHERE i.k = o.k)",
+            Some("1"),
+        ),
         ("SELECT id FROM few WHERE id = ANY (SELECT id FROM few WHERE k = 50)", Some("500")),
     ])
     .await;

@@ -69,7 +69,8 @@ pub(crate) fn optimizer_rules(scope: Scope) -> Vec<Placed<dyn OptimizerRule + Se
     let last = Place::Before("optimize_projections");
     vec![
         placed(Place::First, "iceberg_changes_count_copies", set_operations::count_copies),
-        placed(subqueries, "iceberg_changes_not_in", not_in::spell_out),
+        placed(Place::First, "iceberg_changes_name_values", outer_names::name_values),
+        placed(Place::Before("simplify_expressions"), "iceberg_changes_not_in", not_in::spell_out),
         placed(subqueries, "iceberg_changes_count_bug", count_bug::ask_for_values),
         placed(subqueries, "iceberg_changes_check_correlation", correlation::check),
         placed(subqueries, "iceberg_changes_outer_names", outer_names::rename),
@@ -89,6 +90,7 @@ pub(crate) fn physical_rules(scope: Scope) -> Vec<Placed<dyn PhysicalOptimizerRu
     let (sorts, lists) = ("EnforceSorting", "ProjectionPushdown");
     vec![
         placed(First, "iceberg_changes_grouping_sets", grouping_sets::hide_order),
+        placed(First, "iceberg_changes_skip_first", sort_above_offset::skip_first),
         placed(Before(filters), "iceberg_changes_fence_filters", filter_pushdown::fence_static),
         placed(After(filters), "iceberg_changes_unfence_filters", fence::remove),
         placed(Before(sorts), "iceberg_changes_fence_offsets", sort_above_offset::fence),

@@ -8,18 +8,15 @@
 //! An uncorrelated subquery is asked twice more, for one NULL and for one row.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, ExprSchema, ScalarValue};
+use datafusion::common::{DFSchema, ExprSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::functions_aggregate::expr_fn::count;
 use datafusion::logical_expr::expr::{Exists, InSubquery};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Operator, ident, lit};
 use datafusion::optimizer::OptimizerConfig;
 
-use super::subquery::{is_correlated, map_predicate, subquery};
+use super::subquery::{VALUE, is_correlated, map_predicate, subquery, with_value_named};
 use crate::request::substitute;
-
-/// The subquery's column. No column of the query around it can be taken for it.
-const VALUE: &str = "__iceberg_changes_value";
 
 pub(super) fn spell_out(
     plan: LogicalPlan,
@@ -48,6 +45,10 @@ fn where_true(expr: Expr, columns: &DFSchema) -> Result<Transformed<Expr>> {
             expr.map_children(|term| where_true(term, columns))
         }
         Expr::IsTrue(_) => expr.map_children(|term| where_true(term, columns)),
+        Expr::Not(inner) if let Expr::InSubquery(test) = &**inner => {
+            let opposite = InSubquery { negated: !test.negated, ..test.clone() };
+            where_true(Expr::InSubquery(opposite), columns)
+        }
         Expr::InSubquery(test) => {
             let Answers { found, may_be_null } = Answers::of(test, columns)?;
             Ok(Transformed::yes(if test.negated { (!found).and(!may_be_null) } else { found }))
@@ -72,14 +73,7 @@ struct Answers {
 impl Answers {
     fn of(test: &InSubquery, columns: &DFSchema) -> Result<Self> {
         let (x, rows) = (Expr::clone(&test.expr), &test.subquery.subquery);
-        // A cast has the name of its column, which the subquery may come to need beside it.
-        let (input, value) = match &**rows {
-            LogicalPlan::Projection(list) if let [value] = &list.expr[..] => {
-                (&list.input, value.clone().unalias())
-            }
-            _ => (rows, Expr::Column(Column::from(rows.schema().qualified_field(0)))),
-        };
-        let values = LogicalPlanBuilder::from(input.clone()).project([value.alias(VALUE)])?;
+        let values = with_value_named(rows)?;
         let outer_x = substitute(x.clone(), |column| {
             let field = columns.field_from_column(column)?;
             Ok(Expr::OuterReferenceColumn(field.clone(), column.clone()))

@@ -13,7 +13,27 @@ use datafusion::logical_expr::expr::Exists;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Subquery};
 use datafusion::optimizer::OptimizerConfig;
 
-use super::subquery::{outer_references, subquery};
+use super::subquery::{outer_references, subquery, with_value_named};
+
+/// For `ANY` and `ALL`, before DataFusion moves the comparison into the subquery.
+pub(super) fn name_values(
+    plan: LogicalPlan,
+    _: &dyn OptimizerConfig,
+) -> Result<Transformed<LogicalPlan>> {
+    let name = |expr: Expr| match expr {
+        Expr::SetComparison(mut test) => {
+            test.subquery = subquery(with_value_named(&test.subquery.subquery)?.build()?)?;
+            Ok(Transformed::yes(Expr::SetComparison(test)))
+        }
+        other => Ok(Transformed::no(other)),
+    };
+    match plan {
+        LogicalPlan::Filter(_) | LogicalPlan::Join(_) => {
+            plan.map_expressions(|expr| expr.transform_up(name))
+        }
+        other => Ok(Transformed::no(other)),
+    }
+}
 
 pub(super) fn rename(
     plan: LogicalPlan,

@@ -5,7 +5,22 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::find_out_reference_exprs;
-use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Subquery};
+use datafusion::logical_expr::{Expr, Filter, LogicalPlan, LogicalPlanBuilder, Subquery};
+
+/// Names a subquery's column, so that no other column can be taken for it.
+pub(super) const VALUE: &str = "__iceberg_changes_value";
+
+/// The subquery `rows`, whose column is [`VALUE`].
+pub(super) fn with_value_named(rows: &Arc<LogicalPlan>) -> Result<LogicalPlanBuilder> {
+    // A cast has the name of its column, which the subquery may come to need beside it.
+    let (input, value) = match &**rows {
+        LogicalPlan::Projection(list) if let [value] = &list.expr[..] => {
+            (&list.input, value.clone().unalias())
+        }
+        _ => (rows, Expr::Column(rows.schema().qualified_field(0).into())),
+    };
+    LogicalPlanBuilder::from(input.clone()).project([value.alias(VALUE)])
+}
 
 /// The references of a subquery's `plan` to the query around it.
 pub(super) fn outer_references(plan: &LogicalPlan) -> Result<Vec<Expr>> {
