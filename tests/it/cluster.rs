@@ -119,7 +119,7 @@ fn a_cluster_answers_as_one_process_does() {
         "SELECT id FROM FEED WHERE _change_type = 'INSERT' EXCEPT ALL SELECT amount FROM FEED",
         "SELECT id, array_agg(amount ORDER BY amount), array_agg(amount ORDER BY amount DESC) AS down FROM FEED GROUP BY 1",
         "SELECT country, _change_ordinal, count(*) FROM FEED GROUP BY ROLLUP (_change_ordinal, country)",
-        "SELECT DISTINCT map(make_array('k'), make_array(country)) AS m FROM FEED",
+        "SELECT DISTINCT map(make_array(name), make_array(country)) AS m FROM FEED",
     ];
     for query in unordered.map(fill) {
         assert_eq!(sorted(&cluster.sql(&query)), sorted(&cluster.local(&query, &[])), "{query}");

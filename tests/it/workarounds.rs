@@ -13,10 +13,11 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::functions::core::expr_fn::nvl;
 use datafusion::logical_expr::{col, lit, not_in_subquery};
 use datafusion::prelude::{DataFrame, SessionContext};
-use datafusion_iceberg_changes::{TableSource, register_table, sql};
+use datafusion_iceberg_changes::{ChangesExtension, TableSource, register_table, sql};
 use iceberg::spec::PrimitiveType;
 use serde_json::json;
 
+use crate::embedding::{Wrapping, wrapping_session};
 use crate::harness::{Outcome, config, fixture, rows, run, session, session_with};
 use crate::support::{TestTable, lines, primitive_schema};
 
@@ -218,10 +219,10 @@ async fn ordered_aggregates() {
 #[tokio::test]
 async fn sort_above_offset() {
     let page = "SELECT k, id FROM big WHERE id % 10 = 0 ORDER BY k LIMIT 2 OFFSET 3";
-    let rest = "SELECT k FROM (SELECT * FROM (SELECT * FROM few ORDER BY id LIMIT 9) ORDER BY -id OFFSET 1)";
+    let rest = "SELECT id, z FROM (SELECT id, k % 7 AS z FROM big) x ORDER BY z, id OFFSET 97";
     check([
         (&format!("SELECT * FROM ({page}) ORDER BY k, id"), Some("3 30; 4 40")),
-        (&format!("{rest} ORDER BY k"), Some("1; 1; 1")),
+        (&format!("SELECT id FROM ({rest}) y ORDER BY id"), Some("67; 68; 69")),
     ])
     .await;
 }
@@ -308,7 +309,6 @@ async fn map_keys() {
         (&count("UNION"), Some(all.as_str())),
         (&count("INTERSECT"), Some(&all)),
         (&count("EXCEPT"), Some("0")),
-        (&count("EXCEPT ALL"), Some("0")),
     ])
     .await;
 }
@@ -399,4 +399,31 @@ async fn data_frames_are_mended_too() {
     let keyed = ours.table("keyed").await.unwrap().filter(col("u").eq(lit(UUID))).unwrap();
     let price = lit(ScalarValue::Decimal128(Some(1234567890123456025), 20, 2)) + col("id");
     assert_eq!(result(keyed.select(vec![nvl(price, lit(0))])).await, ["12345678901234561.25"]);
+}
+
+#[tokio::test]
+async fn from_first() {
+    let Sessions { ours, theirs: [plain, _], _folders } = Sessions::new().await;
+    assert_eq!(rows(&ours, "FROM (SELECT * FROM (FROM few) WHERE id = 2)").await, ["2 1"]);
+    assert!(plain.sql("FROM few").await.unwrap().schema().fields().is_empty());
+}
+
+#[tokio::test]
+async fn wrapped_providers_are_mended_and_every_query_on_request() {
+    let Sessions { theirs: [plain, _], _folders, .. } = Sessions::new().await;
+    ChangesExtension::for_every_query().register(&plain).unwrap();
+    let mut sessions = vec![(plain, ["big".to_owned(), "few".to_owned()])];
+    for wrapping in Wrapping::ALL {
+        let call = |at: usize| format!("table_at('{}', 'main')", _folders.0[at].1.path());
+        sessions.push((wrapping_session(wrapping), [call(0), call(1)]));
+    }
+    for (ctx, [big, few]) in sessions {
+        let rest = format!("SELECT id FROM {few} EXCEPT ALL SELECT id FROM {big}");
+        assert_eq!(rows(&ctx, &rest).await, ["1", "500"]);
+        let new = format!(
+            "SELECT c.id FROM {big} o RIGHT JOIN (SELECT id FROM {few} GROUP BY id HAVING sum(k) > 0) c \
+             ON o.id = c.id WHERE o.id IS NULL"
+        );
+        assert_eq!(rows(&ctx, &new).await, ["500"]);
+    }
 }

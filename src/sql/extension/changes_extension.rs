@@ -122,7 +122,7 @@ impl ChangesExtension {
                 live::physical_rules(),
             ]
             .concat(),
-            expr_planners: [vec![Arc::new(ChainPlanner) as _], workaround::expr_planners()]
+            expr_planners: [vec![Arc::new(ChainPlanner) as _], workaround::expr_planners(scope)]
                 .concat(),
             scope,
             has_relation_planner: true,

@@ -12,7 +12,7 @@
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::ast::Expr;
+use datafusion::sql::sqlparser::ast::{Expr, VisitMut};
 use datafusion::sql::sqlparser::dialect::Dialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
@@ -24,6 +24,7 @@ use super::table_function::TableFunction;
 use crate::model::Error;
 use crate::request::{make_shallow, parse_within_limits, parser_dialect};
 use crate::sql::function_names::{Function, snowflake_clause};
+use crate::sql::workaround::select_all_where_unsaid;
 
 /// The statement, and whether it has a clause.
 pub(crate) fn parse(state: &SessionState, query: &str) -> Result<(Statement, bool)> {
@@ -34,14 +35,20 @@ pub(crate) fn parse(state: &SessionState, query: &str) -> Result<(Statement, boo
             inner = &mut explain.statement;
         }
         match inner {
-            Statement::Statement(statement) => make_shallow(statement)?,
+            Statement::Statement(statement) => prepare(statement)?,
             Statement::CopyTo(CopyToStatement { source: CopyToSource::Query(query), .. }) => {
-                make_shallow(query)?
+                prepare(query)?
             }
             _ => {}
         }
         Ok((statement, has_clause))
     })
+}
+
+fn prepare(syntax: &mut impl VisitMut) -> Result<()> {
+    make_shallow(syntax)?;
+    select_all_where_unsaid(syntax);
+    Ok(())
 }
 
 fn parse_with_clauses(

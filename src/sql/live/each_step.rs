@@ -118,6 +118,9 @@ pub(super) fn scan_as(
     Projection::try_new(named.collect(), Arc::new(scan)).map(LogicalPlan::Projection)
 }
 
+/// The query's own state, for an `EachStepExec` in the input of another.
+struct WithRules(SessionState);
+
 #[derive(Clone)]
 pub(super) struct EachStepExec {
     input: Arc<dyn ExecutionPlan>,
@@ -135,11 +138,14 @@ impl EachStepExec {
         projection: Vec<usize>,
         schema: SchemaRef,
     ) -> Result<Self> {
+        let outer = state.config().get_extension::<WithRules>();
+        let state = outer.map_or(state, |outer| outer.0.clone());
         // What cannot run fails now, and not at the first commit.
         state.query_planner().create_physical_plan(&plan.over(&[])?, &state).await?;
         // The input is optimized with the rest of the query, and not every rule can run twice.
         let bare = SessionStateBuilder::new_from_existing(state.clone());
-        let bare = bare.with_physical_optimizer_rules(vec![]).build();
+        let mut bare = bare.with_physical_optimizer_rules(vec![]).build();
+        bare.config_mut().set_extension(Arc::new(WithRules(state.clone())));
         let input = bare.query_planner().create_physical_plan(plan.live_input(), &bare).await?;
         let properties = properties(&input, &plan, &projection, schema)?;
         Ok(Self { input, plan, state, projection, properties })

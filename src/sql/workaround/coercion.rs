@@ -13,6 +13,7 @@ use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExp
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 
+use super::mend::Scope;
 use super::retyped::retyped;
 use crate::request::{as_uuid, before_coercion};
 
@@ -22,7 +23,7 @@ pub(super) fn mend(plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> 
 
 /// In a select list, comparing a uuid with text fails before any rule runs.
 #[derive(Debug)]
-pub(super) struct UuidPlanner;
+pub(super) struct UuidPlanner(pub Scope);
 
 impl ExprPlanner for UuidPlanner {
     fn plan_binary_op(
@@ -34,6 +35,7 @@ impl ExprPlanner for UuidPlanner {
         let is_uuid = |expr: &Expr| {
             let field = expr.to_field(columns);
             field.is_ok_and(|(_, field)| field.extension_type_name() == Some("arrow.uuid"))
+                && self.0.has_columns(columns.as_arrow())
         };
         if matches!(op, Eq | NotEq | Lt | LtEq | Gt | GtEq | Spaceship) {
             if is_uuid(&left) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
@@ -29,10 +30,15 @@ impl Scope {
         self == Self::EveryQuery || reads_our_table(plan)
     }
 
+    /// For an expression that is being planned over `columns`.
+    pub(super) fn has_columns(self, columns: &Schema) -> bool {
+        self == Self::EveryQuery || !Mark::all_in(columns).is_empty()
+    }
+
     fn has_physical(self, plan: &Operator) -> Result<bool> {
         let is_ours = |node: &Operator| {
-            let has_marks = || !Mark::all_in(&node.schema()).is_empty();
-            Ok(node.is::<ChangesExec>() || (node.children().is_empty() && has_marks()))
+            Ok(node.is::<ChangesExec>()
+                || (node.children().is_empty() && self.has_columns(&node.schema())))
         };
         Ok(self == Self::EveryQuery || is_live(plan) || plan.exists(is_ours)?)
     }

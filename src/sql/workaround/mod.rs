@@ -2,7 +2,7 @@
 //!
 //! Each file names the upstream report. `tests/it/workarounds.rs` shows each bug in a session
 //! without these rules, so its test fails once DataFusion is mended, and the file can go.
-//! `mend.rs` and `fence.rs` are what the others are made of.
+//! The others are made of `mend.rs`, `fence.rs`, `retyped.rs` and `subquery.rs`.
 
 mod coercion;
 mod correlation;
@@ -10,6 +10,7 @@ mod count_bug;
 mod far_timestamps;
 mod fence;
 mod filter_pushdown;
+mod from_first;
 mod grouping_sets;
 mod leaf_expressions;
 mod map_keys;
@@ -35,6 +36,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 
 #[cfg(feature = "proto")]
 pub(crate) use self::fence::FenceExec;
+pub(crate) use self::from_first::select_all_where_unsaid;
 pub(crate) use self::leaf_expressions::wrap_optimizer_rule;
 pub(crate) use self::mend::Scope;
 use self::mend::{Mend, NodeMend, OperatorMend, PlanMend};
@@ -102,8 +104,8 @@ pub(crate) fn physical_rules(scope: Scope) -> Vec<Placed<dyn PhysicalOptimizerRu
     ]
 }
 
-pub(crate) fn expr_planners() -> Vec<Arc<dyn ExprPlanner>> {
-    vec![Arc::new(coercion::UuidPlanner)]
+pub(crate) fn expr_planners(scope: Scope) -> Vec<Arc<dyn ExprPlanner>> {
+    vec![Arc::new(coercion::UuidPlanner(scope))]
 }
 
 /// What mended plans call. A machine that decodes a plan needs them; no session registers them.
