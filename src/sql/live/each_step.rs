@@ -34,6 +34,7 @@ use itertools::Itertools;
 use tokio::time::{sleep, timeout};
 
 use crate::model::{Error, FIRST_RETRY_DELAY, default_retries, printable, retry_delays};
+use crate::sql::marks::Mark;
 
 /// A row's place among those of one run.
 const PLACE: &str = "__iceberg_changes_place";
@@ -45,21 +46,29 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// An optimized join, filter or projection, and which of its inputs is live.
 #[derive(Debug)]
 pub(super) struct StepPlan {
-    pub node: LogicalPlan,
-    pub side: usize,
+    node: LogicalPlan,
+    side: usize,
+    /// The live input's columns, and then [`PLACE`].
+    columns: DFSchema,
+    /// Those of a step's table. It is one of ours, so the run gets the workarounds.
+    table: Arc<Mark>,
 }
 
 impl StepPlan {
+    pub fn new(node: LogicalPlan, side: usize) -> Result<Self> {
+        let place = Schema::new(vec![Field::new(PLACE, DataType::UInt64, false)]);
+        let columns = node.inputs()[side].schema().join(&DFSchema::try_from(place)?)?;
+        let table = Mark::of_table(&numbered(columns.as_arrow()));
+        Ok(Self { node, side, columns, table })
+    }
+
     fn live_input(&self) -> &LogicalPlan {
         self.node.inputs()[self.side]
     }
 
     /// The operator over `rows` in place of its live input, with their places as a last column.
     fn over(&self, rows: &[RecordBatch]) -> Result<LogicalPlan> {
-        let place = Field::new(PLACE, DataType::UInt64, false);
-        let place = DFSchema::try_from(Schema::new(vec![place]))?;
-        let columns = self.live_input().schema().join(&place)?;
-        let (schema, mut next) = (Arc::new(numbered(columns.as_arrow())), 0);
+        let (schema, mut next) = (&self.table.schema, 0);
         let with_places = |batch: &RecordBatch| {
             let places = next..next + batch.num_rows() as u64;
             next = places.end;
@@ -69,7 +78,7 @@ impl StepPlan {
         let batches = rows.iter().map(with_places).try_collect()?;
         let table = Arc::new(MemTable::try_new(schema.clone(), vec![batches])?);
         let mut inputs = self.node.inputs().into_iter().cloned().collect_vec();
-        inputs[self.side] = scan_as("step", provider_as_source(table), &columns)?;
+        inputs[self.side] = scan_as("step", provider_as_source(table), &self.columns)?;
         let node = match &self.node {
             LogicalPlan::Projection(projection) => {
                 let exprs = projection.expr.iter().cloned().chain([ident(PLACE)]).collect();

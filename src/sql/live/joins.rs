@@ -46,7 +46,7 @@ impl OptimizerRule for LiveJoins {
             let (schema, name) =
                 (node.schema().clone(), config.alias_generator().next("each_step"));
             let mark = Mark::of_feed(&numbered(schema.as_arrow()), false, true);
-            let provider = EachStep { plan: Arc::new(StepPlan { node, side }), mark };
+            let provider = EachStep { plan: Arc::new(StepPlan::new(node, side)?), mark };
             scan_as(&name, provider_as_source(Arc::new(provider)), &schema).map(Transformed::yes)
         })
     }

@@ -3,10 +3,13 @@
 //! DataFusion moves a sort below an offset, as a top-k that forgets the rows which will be skipped:
 //! <https://github.com/apache/datafusion/pull/24958>. No report is known for two more faults: it gives a
 //! top-k's limit to a merge below a filter and another limit, and it drops the sort below an `OFFSET`
-//! without a `LIMIT` if the select list lacks the sort's key.
+//! without a `LIMIT` if the select list lacks the sort's key. The same rule panics on a sort that
+//! stands right above a subquery's mark join.
 
+use datafusion::common::JoinType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
@@ -14,7 +17,8 @@ use super::fence::FenceExec;
 use super::mend::Operator;
 
 pub(super) fn fence(node: Operator) -> Result<Transformed<Operator>> {
-    if node.is::<GlobalLimitExec>() {
+    let is_mark_join = |join: &HashJoinExec| *join.join_type() == JoinType::RightMark;
+    if node.is::<GlobalLimitExec>() || node.downcast_ref().is_some_and(is_mark_join) {
         return Ok(Transformed::yes(FenceExec::closed(node)));
     }
     Ok(Transformed::no(node))
