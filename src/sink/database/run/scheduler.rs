@@ -34,7 +34,7 @@ const AGES: Duration = Duration::from_secs(1 << 30);
 
 enum Event {
     Listed { pattern: usize, tables: Result<Vec<TableSource>> },
-    Polled { id: usize, jobs: u64, table: Result<LoadedTable> },
+    Polled { id: usize, jobs: u64, table: Box<Result<LoadedTable>> },
     Surveyed(Result<Survey>),
 }
 
@@ -185,7 +185,7 @@ impl Scheduler {
             let (around, loads) = (self.around.clone(), self.loads.clone());
             let poll = async move {
                 let _turn = loads.acquire().await;
-                Event::Polled { id, jobs, table: source.load(&around.state).await }
+                Event::Polled { id, jobs, table: source.load(&around.state).await.into() }
             };
             self.questions.push(poll.boxed());
         }
@@ -220,7 +220,7 @@ impl Scheduler {
     fn on_event(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Listed { pattern, tables } => self.on_listed(pattern, tables)?,
-            Event::Polled { id, jobs, table } => self.on_polled(id, jobs, table),
+            Event::Polled { id, jobs, table } => self.on_polled(id, jobs, *table),
             Event::Surveyed(survey) => {
                 self.is_surveying = false;
                 match survey {

@@ -13,14 +13,14 @@ use crate::sink::database::replica::{Column, ValueKind, quoted};
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Detour {
     /// An `UPDATE` to NULL, or to a spare value where NULL is not allowed.
-    ByNull,
-    BySpareValue,
+    Null,
+    SpareValue,
     /// A `DELETE` and an `INSERT`, which carries the user's columns along.
-    ByReinsertion,
+    Reinsertion,
 }
 
 impl Detour {
-    pub const IN_TURN: [Detour; 3] = [Detour::ByNull, Detour::BySpareValue, Detour::ByReinsertion];
+    pub const IN_TURN: [Detour; 3] = [Detour::Null, Detour::SpareValue, Detour::Reinsertion];
 }
 
 /// What a detour has done to one replica, and still needs.
@@ -64,7 +64,7 @@ pub(super) async fn make_room(
     }
     let referring = keys.iter().filter(|key| key.parent == staged.target).collect_vec();
     let is_same = staged.same_values("a", "t", &indexed);
-    if detour == Detour::ByReinsertion {
+    if detour == Detour::Reinsertion {
         // It would delete the rows that refer to these.
         if referring.iter().any(|key| key.on_delete != Action::Nothing) {
             return Ok(Room::default());
@@ -77,7 +77,7 @@ pub(super) async fn make_room(
             |key: &&ForeignKey| key.parent_columns.contains(&column.name) && key.on_update.writes();
         let null = stored_as(column)?.is_nullable.then(|| "NULL".to_owned());
         let spare = spare_value(staged, column);
-        let value = if detour == Detour::ByNull { null.or(spare) } else { spare.or(null) }?;
+        let value = if detour == Detour::Null { null.or(spare) } else { spare.or(null) }?;
         (!referring.iter().any(is_passed_on)).then(|| format!("{} = {value}", quoted(&column.name)))
     });
     let parked = parked.collect_vec().join(", ");
