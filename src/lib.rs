@@ -49,6 +49,7 @@ mod sink;
 mod sql;
 mod storage;
 mod table;
+mod view;
 
 pub use catalog::{CatalogRef, ExternalTable, TableLocation, TablePattern, TableSource};
 #[cfg(feature = "lake-catalog")]
@@ -57,7 +58,7 @@ pub use catalog::{LakeCatalog, TableResolver};
 pub use cli::run_command;
 pub use feed::{
     AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, ReplicaFeed,
-    StoredCursor,
+    StoredCursor, TableCursor, ViewCursor,
 };
 pub use model::{
     Bound, ChangeType, ChangesOptions, Compactions, Deletes, Detail, Dialect, Error, Result,

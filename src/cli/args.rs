@@ -40,7 +40,11 @@ pub struct LogArgs {
 #[derive(Args)]
 pub struct ReadArgs {
     /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
-    pub table: String,
+    #[arg(required_unless_present = "query")]
+    pub table: Option<String>,
+    /// Read the changes of this query's result, in place of a table's
+    #[arg(long, value_name = "SQL", conflicts_with = "table", allow_hyphen_values = true)]
+    pub query: Option<String>,
     /// Start after this bound [default: the empty table]
     #[arg(long, value_name = "BOUND", allow_negative_numbers = true)]
     pub from: Option<String>,

@@ -18,6 +18,7 @@ mod status;
 mod stdout;
 mod sync;
 mod sync_args;
+mod views;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};

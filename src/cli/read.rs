@@ -36,7 +36,10 @@ pub async fn run(mut args: ReadArgs) -> Result<()> {
     let is_for_terminal = style.on_terminal && args.exec.is_none();
     let format = stdout::choose_format(args.format, is_for_terminal, args.feed.events)?;
     let ctx = session::context(&args.session, config())?;
-    let source = session::source(&args.session, &args.table)?;
+    let source = match &args.query {
+        Some(query) => Arc::new(session::resolver(&args.session)?).view(query, vec![], vec![]),
+        None => session::source(&args.session, args.table.as_deref().unwrap_or_default())?,
+    };
     let feed = feed(&args, source.clone())?;
     if args.stat {
         return stat::run(feed, &ctx, args.follow).await;

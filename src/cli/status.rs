@@ -8,7 +8,9 @@ use arrow::array::{
     ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray,
 };
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{BatchWriter, Cursor, CursorFile, Database, Lag, TableResolver};
+use datafusion_iceberg_changes::{
+    BatchWriter, Cursor, CursorFile, Database, Lag, TableCursor, TableResolver,
+};
 use itertools::Itertools;
 
 use crate::cli::failure::{Failure, Result};
@@ -67,6 +69,9 @@ async fn readers(args: &StatusArgs) -> Result<Vec<Reader>> {
             ));
         }
         let (stored, target) = (CursorFile::peek(path)?, path.display().to_string());
+        if stored.cursor.view.is_some() {
+            return Ok(tables_of_view(&target, stored.branch.as_deref(), stored.cursor));
+        }
         let catalog =
             stored.source.as_deref().filter(|_| args.subject.is_none()).and_then(catalog_of);
         let Some(source) = args.subject.clone().or(stored.source) else {
@@ -78,19 +83,43 @@ async fn readers(args: &StatusArgs) -> Result<Vec<Reader>> {
     }
     let database = Database::new(args.subject.as_deref().unwrap_or_default());
     let database = database.map_err(|error| Failure::WrongFlags(error.to_string()))?;
-    let readers = database.replicas().await?.into_iter().map(|replica| Reader {
-        catalog: catalog_of(&replica.source),
-        target: replica.target,
-        source: replica.source,
-        branch: replica.branch,
-        cursor: replica.cursor,
-        lag: None,
+    let readers = database.replicas().await?.into_iter().flat_map(|replica| {
+        if replica.cursor.view.is_some() {
+            return tables_of_view(&replica.target, replica.branch.as_deref(), replica.cursor);
+        }
+        vec![Reader {
+            catalog: catalog_of(&replica.source),
+            target: replica.target,
+            source: replica.source,
+            branch: replica.branch,
+            cursor: replica.cursor,
+            lag: None,
+        }]
     });
     let readers = readers.collect_vec();
     if readers.is_empty() {
         return Err(Failure::Error("the database holds no replica; sync makes one".to_owned()));
     }
     Ok(readers)
+}
+
+/// One for each table of a view, whose `to` is a branch or a list of `name=branch`.
+fn tables_of_view(target: &str, to: Option<&str>, cursor: Cursor) -> Vec<Reader> {
+    let tables = cursor.view.and_then(|view| view.tables).unwrap_or_default().into_iter();
+    let readers = tables.map(|TableCursor { name, source, cursor, .. }| {
+        let mut listed = to.unwrap_or_default().split(',').filter_map(|item| item.split_once('='));
+        let own = listed.find(|(table, _)| table.trim().ends_with(&name)).map(|(_, to)| to.trim());
+        let (branch, source) = (own.or(to).map(str::to_owned), source.unwrap_or(name));
+        Reader {
+            target: target.to_owned(),
+            catalog: catalog_of(&source),
+            source,
+            branch,
+            cursor,
+            lag: None,
+        }
+    });
+    readers.collect()
 }
 
 /// A full name is an absolute path, a URL, or else starts with its catalog.

@@ -1,6 +1,7 @@
 //! The `sync` command: a `DatabaseSync` of the tables and patterns that it names.
 
 use std::io::Write;
+use std::sync::Arc;
 
 use datafusion_iceberg_changes::{
     Bound, ChangesOptions, Compactions, Database, DatabaseSync, Ending, Error, SyncReport,
@@ -11,6 +12,7 @@ use itertools::Itertools;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::monitor::Monitor;
 use crate::cli::sync_args::SyncArgs;
+use crate::cli::views::views_in;
 use crate::cli::{read, session, signals};
 
 /// The flags that apply to each table, also to those that a pattern finds later.
@@ -31,16 +33,28 @@ struct TableFlags {
 }
 
 pub async fn run(args: SyncArgs) -> Result<()> {
-    let Some((destination, tables @ [_, ..])) = args.operands.split_last() else {
+    let has_views = args.query.is_some() || args.file.is_some();
+    let Some((destination, tables)) =
+        args.operands.split_last().filter(|(_, tables)| has_views || !tables.is_empty())
+    else {
         return Err(Failure::WrongFlags("sync takes a table, and then a destination".to_owned()));
     };
+    if args.query.is_some() && !tables.is_empty() {
+        return Err(Failure::WrongFlags("with --query, sync takes only a destination".to_owned()));
+    }
     let mut database = Database::new(destination).map_err(wrong_flags)?;
     if let Some(count) = args.connections {
         database = database.with_connections(count.get());
     }
     let ctx = session::context(&args.session, read::config())?;
-    let resolver = session::resolver(&args.session)?;
-    let sources: Vec<_> = tables.iter().map(|table| resolver.source(table)).try_collect()?;
+    let resolver = Arc::new(session::resolver(&args.session)?);
+    let mut sources: Vec<_> = tables.iter().map(|table| resolver.source(table)).try_collect()?;
+    if let Some((query, name)) = args.query.as_ref().zip(args.into.as_ref()) {
+        sources.push(resolver.view(query, vec![], vec![]).with_name(name));
+    }
+    if let Some(file) = &args.file {
+        sources.extend(views_in(file, &resolver, &ctx.state())?);
+    }
     check_targets_differ(&args, &sources, &database)?;
     let is_alone = matches!(&sources[..], [only] if TablePattern::of(only).is_none());
 

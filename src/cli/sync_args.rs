@@ -10,13 +10,21 @@ use datafusion_iceberg_changes::{Compactions, OutputFormat};
 use crate::cli::args::{SessionArgs, duration, format};
 
 #[derive(Args)]
-#[command(override_usage = "iceberg-changes sync [OPTIONS] <TABLE>... <DESTINATION>")]
+#[command(override_usage = "iceberg-changes sync [OPTIONS] <TABLE>... <DESTINATION>
+       iceberg-changes sync [OPTIONS] --query <SQL> --into <NAME> <DESTINATION>
+       iceberg-changes sync [OPTIONS] --file <FILE> <DESTINATION>")]
 pub struct SyncArgs {
     // One list, since clap would refuse a flag between two, and quote the URL with its password.
     /// Each table's folder, metadata file, URL or [CATALOG.]NAMESPACE.TABLE, where * in TABLE stands
     /// for any text, and then postgresql://USER@HOST/DATABASE or sqlite:///FILE
     #[arg(value_name = "TABLE|DESTINATION", required = true)]
     pub operands: Vec<String>,
+    /// Keep this query's result, in place of a table
+    #[arg(long, value_name = "SQL", requires = "into", allow_hyphen_values = true)]
+    pub query: Option<String>,
+    /// Keep a replica of each CREATE VIEW in this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["query", "into"])]
+    pub file: Option<PathBuf>,
     /// The replica's name [default: the table's]
     #[arg(long, value_name = "[SCHEMA.]NAME")]
     pub into: Option<String>,
@@ -59,7 +67,7 @@ pub struct SyncArgs {
     /// Take over a replica whose table had another name or place
     #[arg(long)]
     pub adopt: bool,
-    /// Load every row again, which also allows another --key, --columns or --filter
+    /// Load every row again, which also allows another --query, --key, --columns or --filter
     #[arg(long)]
     pub reload: bool,
     /// Change nothing, but compare the replica with the table at its position; exit 1 if they differ

@@ -1,9 +1,10 @@
 //! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
 //!
 //! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `verdict`,
-//! `emit`, `step`, `operator`, `versions`.
+//! `emit`, `step`, `difference`, `operator`, `versions`.
 
 mod compare;
+mod difference;
 mod emit;
 mod operator;
 mod runtime;
@@ -14,9 +15,11 @@ mod value_equality;
 mod verdict;
 mod versions;
 
+pub(crate) use difference::Differ;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
 pub(crate) use operator::{DifferenceExec, ExecSpec};
+pub(crate) use runtime::SpillBuffer;
 pub(crate) use source::FollowerCache;
 pub(crate) use value_equality::comparable;
 pub(crate) use verdict::Verdict;

@@ -40,6 +40,9 @@ pub(crate) struct Output {
     pub deletes: Deletes,
     pub dialect: Dialect,
     pub shape: Shape,
+    /// A view's `columns` in their own types, which Iceberg may lack.
+    #[serde(skip)]
+    pub view_columns: Option<Fields>,
 }
 
 impl Output {
@@ -59,6 +62,7 @@ impl Output {
             deletes: options.deletes,
             dialect: options.dialect,
             shape: options.shape,
+            view_columns: None,
         })
     }
 
@@ -126,7 +130,8 @@ impl Output {
     }
 
     pub fn schema(&self) -> SchemaRef {
-        let row: Fields = self.columns.iter().map(|field| arrow_field(field)).collect();
+        let of_table = || self.columns.iter().map(|field| arrow_field(field)).collect();
+        let row: Fields = self.view_columns.clone().unwrap_or_else(of_table);
         let labels = self.labels().into_iter().map(|(name, label)| match label {
             Label::ChangeType => Field::new(name, DataType::Utf8, false),
             Label::Ordinal => Field::new(name, DataType::Int32, false),
@@ -139,7 +144,7 @@ impl Output {
             Label::DeleteKey => Field::new(name, DataType::new_list(DataType::Utf8, true), true),
             Label::Before | Label::After => Field::new_struct(name, row.clone(), true),
         });
-        let table = self.table_columns().iter().map(|field| arrow_field(field));
+        let table = row.iter().take(self.table_columns().len()).map(|field| Field::clone(field));
         Arc::new(ArrowSchema::new(table.chain(labels).collect::<Fields>()))
     }
 

@@ -172,6 +172,10 @@ impl Feed {
 
 /// The table that a scan of `feed` would read now.
 fn scanned_by(feed: &BoundFeed, origin: &Origin) -> Result<LoadedTable> {
+    if feed.source.is_view() {
+        let problem = "a view's feed plans as it runs, so it cannot be sent to another machine";
+        return Err(Error::invalid(problem).in_table(feed.source.name()));
+    }
     let table = load(&feed.source, &feed.files, origin, feed.options.policy.is_some())?;
     wait_for(feed.window(&table))?;
     Ok(table)

@@ -5,7 +5,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::{
     Bound, ChangeFeed, ChangesTableProvider, FIRST_RETRY_DELAY, FeedEvent, LoadedTable, Result,
-    list_steps,
+    TableSource,
 };
 use futures::{StreamExt, TryStreamExt};
 use pyo3::prelude::*;
@@ -25,6 +25,9 @@ pub struct Window {
     start_snapshot_id: Option<i64>,
     #[pyo3(get)]
     end_snapshot_id: Option<i64>,
+    /// A view's bounds, as lists of its tables' snapshots.
+    #[pyo3(get)]
+    view_range: Option<(Option<String>, String)>,
     pinned: Held<Pinned>,
 }
 
@@ -48,23 +51,39 @@ impl Window {
         retries: usize,
     ) -> PyResult<Self> {
         wait(py, async {
-            let (options, table) = (options.parse()?, table.load(session).await?);
-            let ctx = session.ctx.get()?.clone();
+            let (options, ctx) = (options.parse()?, session.ctx.get()?.clone());
+            let (source, loaded): (TableSource, _) = match table {
+                Table::View { .. } => (table.source_for_any_thread(session).await?, None),
+                _ => table.load(session).await.map(|table| (table.clone().into(), Some(table)))?,
+            };
             let state = ctx.state();
             let bind = |from: Bound, to: Bound| {
-                ChangesTableProvider::try_new(&state, table.clone(), from, to, options.clone())
+                ChangesTableProvider::try_new(&state, source.clone(), from, to, options.clone())
             };
-            let range = bind(start.into(), end.into()).await?.snapshot_range(&state).await?;
-            let (from, to) = (Bound::from(range.from), pinned_end(&table, end.into(), range.to));
+            let asked = bind(start.into(), end.into()).await?;
+            let (mut snapshot_ids, mut view_range) = ((None, None), None);
+            let (from, to) = match &loaded {
+                Some(table) => {
+                    let range = asked.snapshot_range(&state).await?;
+                    snapshot_ids = (range.from, range.to);
+                    (Bound::from(range.from), pinned_end(table, end.into(), range.to))
+                }
+                None => {
+                    let (from, to) = view_range.insert(asked.view_range(&state).await?);
+                    // As an end, NULL would mean the latest commit.
+                    (from.as_deref().into(), to.replace("=NULL", "=1970-01-01").as_str().into())
+                }
+            };
             let provider = bind(from.clone(), to.clone()).await?;
-            let feed = ChangeFeed::new(table.clone(), options.clone())
+            let feed = ChangeFeed::new(source.clone(), options.clone())
                 .with_from(from)
                 .with_to(to)
                 .with_retries(retries, FIRST_RETRY_DELAY);
             Ok(Window {
-                table: table.name().to_owned(),
-                start_snapshot_id: range.from,
-                end_snapshot_id: range.to,
+                table: source.name().to_owned(),
+                start_snapshot_id: snapshot_ids.0,
+                end_snapshot_id: snapshot_ids.1,
+                view_range,
                 pinned: Held::new(Pinned { ctx, feed, provider }),
             })
         })
@@ -78,7 +97,7 @@ impl Window {
     fn plan(&self, py: Python<'_>) -> PyResult<Rows> {
         wait(py, async {
             let Pinned { ctx, provider, .. } = self.pinned.get()?;
-            Ok(Rows::of_batch(list_steps(&provider.plan(&ctx.state()).await?)?))
+            Ok(Rows::of_batch(provider.list_plan(&ctx.state()).await?))
         })
     }
 }

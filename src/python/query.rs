@@ -31,12 +31,7 @@ pub fn sql(
     wait(py, async {
         let ctx = session.ctx.get()?;
         for (name, table) in tables {
-            let source = match table {
-                Table::Named(_) => table.source(session)?,
-                // The query's threads must not call Python.
-                Table::External { .. } => table.load(session).await?.into(),
-            };
-            register_table(ctx, &name, source).await?;
+            register_table(ctx, &name, table.source_for_any_thread(session).await?).await?;
         }
         session.resolver.get()?.register_for(ctx, query).await?;
         let frame = datafusion_iceberg_changes::sql(ctx, query).await?;

@@ -17,7 +17,7 @@ use crate::errors::invalid;
 #[pyclass(frozen, module = "iceberg_changes._native")]
 pub struct Session {
     pub ctx: Held<SessionContext>,
-    pub resolver: Held<TableResolver>,
+    pub resolver: Held<Arc<TableResolver>>,
 }
 
 #[pymethods]
@@ -48,7 +48,7 @@ impl Session {
             let ctx =
                 SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc()?);
             ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
-            Ok(Session { ctx: Held::new(ctx), resolver: Held::new(resolver) })
+            Ok(Session { ctx: Held::new(ctx), resolver: Held::new(Arc::new(resolver)) })
         })
     }
 }

@@ -22,7 +22,16 @@ pub enum Table {
     /// A path, a URL, or a name in a catalog.
     Named(String),
     /// `locate()` gives its metadata file, its stores' properties, and those of a catalog that vended them.
-    External { catalog: String, parts: Vec<String>, name: String, locate: Py<PyAny> },
+    External {
+        catalog: String,
+        parts: Vec<String>,
+        name: String,
+        locate: Py<PyAny>,
+    },
+    View {
+        query: String,
+        tables: BTreeMap<String, Table>,
+    },
 }
 
 impl Table {
@@ -34,6 +43,26 @@ impl Table {
                 let unnamed = |error| invalid("the table has no namespace").caused_by(error);
                 let ident = TableIdent::from_strs(parts).map_err(unnamed)?;
                 Ok(TableSource::external(&catalog, ident, Locate(locate)).with_name(name))
+            }
+            Table::View { query, tables } => {
+                let tables =
+                    tables.into_iter().map(|(name, table)| Ok((name, table.source(session)?)));
+                Ok(session.resolver.get()?.view(&query, vec![], tables.collect::<Result<_>>()?))
+            }
+        }
+    }
+
+    /// A source whose loads never call Python, so that any thread can make them.
+    pub async fn source_for_any_thread(self, session: &Session) -> Result<TableSource> {
+        match self {
+            Table::Named(_) => self.source(session),
+            Table::External { .. } => Ok(self.load(session).await?.into()),
+            Table::View { query, tables } => {
+                let mut sources = Vec::new();
+                for (name, table) in tables {
+                    sources.push((name, Box::pin(table.source_for_any_thread(session)).await?));
+                }
+                Ok(session.resolver.get()?.view(&query, vec![], sources))
             }
         }
     }

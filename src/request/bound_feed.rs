@@ -16,13 +16,13 @@ use super::replaced::replaced_fields;
 use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
-    Bound, ChangesOptions, Deletes, Error, Output, Pairing, Policy, Result, Shape, arrow_schema,
-    promotes,
+    Bound, ChangesOptions, Compactions, Deletes, Error, Output, Pairing, Policy, Result, Shape,
+    arrow_schema, promotes,
 };
 use crate::table::LoadedTable;
 
 /// A request, bound to a schema of its table.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct BoundFeed {
     pub source: TableSource,
     pub bounds: Bounds,
@@ -149,14 +149,8 @@ impl BoundFeed {
             &*visible(&options, &table_schema)?,
             table.metadata.format_version >= 3,
         )?;
-        let function = if options.shape == Shape::Events { "change_events" } else { "changes" };
-        let arguments = [bounds.from.to_string(), bounds.to.to_string(), options.to_string()];
-        let arguments = arguments.iter().filter(|argument| !argument.is_empty()).join(", ");
         Ok(Self {
-            name: format!(
-                "{function}({}, {arguments})",
-                table.versioned_name(table_schema.schema_id())
-            ),
+            name: call_text(&table.versioned_name(table_schema.schema_id()), &bounds, &options),
             uuid: table.uuid().map(str::to_owned),
             schema: output.schema(),
             is_schema_chosen: chosen_schema.is_some(),
@@ -169,6 +163,45 @@ impl BoundFeed {
             table_schema,
             output,
         })
+    }
+
+    /// The net change of the columns `names`, which it has, between `bounds`.
+    pub fn net_of(&self, bounds: Bounds, names: &[&str], compactions: Compactions) -> Result<Self> {
+        let options = self.options.clone().with_net(true).with_compactions(compactions);
+        let options = options.with_columns(names.iter().copied());
+        let output = Output::bind(&options, &*visible(&options, &self.table_schema)?, false)?;
+        let schema = output.schema();
+        Ok(Self { bounds, options, output, schema, is_schema_chosen: true, ..self.clone() })
+    }
+
+    /// The feed of a view, whose rows have `output`. It has no window.
+    #[cfg_attr(not(feature = "proto"), allow(unused_variables))]
+    pub fn of_view(
+        session: &dyn Session,
+        (source, version): (TableSource, &str),
+        bounds: Bounds,
+        options: ChangesOptions,
+        (table_schema, output): (IcebergSchema, Output),
+    ) -> Self {
+        Self {
+            name: call_text(&format!("{}@{version}", source.name()), &bounds, &options),
+            uuid: None,
+            schema: output.schema(),
+            is_schema_chosen: true,
+            watch: vec![],
+            #[cfg(feature = "proto")]
+            files: crate::storage::Files::new(
+                crate::storage::Backend::Stores(
+                    session.runtime_env().object_store_registry.clone(),
+                ),
+                crate::storage::Caches::of(session.config()),
+            ),
+            source,
+            bounds,
+            options,
+            table_schema,
+            output,
+        }
     }
 
     /// The id of the Iceberg schema that the output has.
@@ -302,4 +335,11 @@ fn visible(options: &ChangesOptions, schema: &IcebergSchema) -> Result<IcebergSc
         Some(policy) => policy.visible_in(schema).map(Arc::new),
         None => Ok(schema.clone()),
     }
+}
+
+fn call_text(table: &str, bounds: &Bounds, options: &ChangesOptions) -> String {
+    let function = if options.shape == Shape::Events { "change_events" } else { "changes" };
+    let arguments = [bounds.from.to_string(), bounds.to.to_string(), options.to_string()];
+    let arguments = arguments.iter().filter(|argument| !argument.is_empty()).join(", ");
+    format!("{function}({table}, {arguments})")
 }

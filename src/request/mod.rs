@@ -7,6 +7,7 @@ mod deleted_row;
 mod expressions;
 mod filters;
 mod history;
+mod key_set;
 mod limits;
 mod pushdown;
 mod query;
@@ -19,6 +20,7 @@ mod window;
 pub(crate) use bound_feed::BoundFeed;
 pub(crate) use coercion::before_coercion;
 pub(crate) use deleted_row::with_stand_in;
+pub(crate) use expressions::parse_filter;
 pub(crate) use expressions::{
     advice_to_quote, fields_read, has_parameter, is_self_contained, prepare, rename_columns,
     substitute, unqualified,
@@ -26,6 +28,7 @@ pub(crate) use expressions::{
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;
 pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields, kept};
+pub(crate) use key_set::KeySet;
 pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, parser_dialect, shallow};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;

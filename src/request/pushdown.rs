@@ -12,6 +12,7 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
 use super::filters::{Conjunct, Rule, column_names};
+use super::key_set::KeySet;
 use super::query::Query;
 use crate::model::{
     Comparison, Pairing, PruningPredicate, Side, Sides, Value, arrow_type, ordered_type,
@@ -162,6 +163,15 @@ fn to_test(expr: &Expr, columns: &[NestedFieldRef]) -> PruningPredicate {
                 PruningPredicate::Or(list.list.iter().map(equals).collect())
             };
             not_if(list.negated, one_of(&list.expr, &list.list, columns).unwrap_or_else(one_by_one))
+        }
+        Expr::ScalarFunction(call)
+            if let Some(keys) = call.func.inner().downcast_ref::<KeySet>() =>
+        {
+            let field = call.args.first().and_then(|argument| column(argument, columns));
+            match field.zip(keys.literals.clone()) {
+                Some(((field_id, _), literals)) => PruningPredicate::OneOf { field_id, literals },
+                None => PruningPredicate::Unknown,
+            }
         }
         Expr::Like(like) if !like.case_insensitive && like.escape_char.is_none() => {
             let pattern = like.pattern.as_literal().and_then(|pattern| pattern.try_as_str()?);

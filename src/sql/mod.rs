@@ -8,6 +8,7 @@
 //! | `resolve` | A name to a table |
 //! | `function`, `rule` | The SQL functions; the keep-deletes rule and the others |
 //! | `statement`, `extension` | Running a statement; installing all of it |
+//! | `query_view` | A view that is given as SQL |
 
 mod access;
 mod extension;
@@ -17,6 +18,7 @@ mod live;
 mod marks;
 mod placed;
 mod provider;
+mod query_view;
 mod resolve;
 mod rule;
 mod statement;

@@ -141,6 +141,25 @@ fn a_cluster_answers_as_one_process_does() {
     executors[0].until(|| cluster.job_folders().is_empty());
 }
 
+#[test]
+fn a_views_scans_and_lookups_run_on_the_cluster() {
+    let (cluster, table) = (Cluster::start(NEVER), rewritten());
+    let _executors = [cluster.executor(&[]), cluster.executor(&[])];
+    let flags = [format!("--table=t={}", table.path())];
+    let views = [
+        "SELECT a.country, avg(a.id) AS mean, stddev(b.id) AS spread FROM t a JOIN t b ON a.amount = b.id GROUP BY 1",
+        "SELECT amount, count(*) AS n, max(name) AS last FROM t GROUP BY 1",
+    ];
+    for (view, from) in views.into_iter().cartesian_product(["NULL", "'main~2'"]) {
+        let query = format!("CREATE VIEW v AS {view}; SELECT * FROM changes('v', {from})");
+        assert_eq!(
+            sorted(&cluster.submit(&query, &flags).wait()),
+            sorted(&cluster.local(&query, &flags)),
+            "{query}"
+        );
+    }
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn ballistas_own_client_can_send_a_feed() {
     let (cluster, table) = (Cluster::start(NEVER), rewritten());

@@ -27,5 +27,6 @@ mod sources;
 mod statistics;
 mod sync;
 mod types;
+mod views;
 mod workarounds;
 mod writer;

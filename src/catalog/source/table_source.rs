@@ -1,5 +1,6 @@
 //! Where a table comes from, and loading its latest commit.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
@@ -22,6 +23,9 @@ use crate::table::LoadedTable;
 /// A folder or a catalog gives the latest commit at each load. A metadata file, an
 /// [`iceberg::table::Table`] and a [`LoadedTable`] are frozen.
 ///
+/// A `DataFrame`, a `LogicalPlan` and a [query](Self::query) are views, whose feeds are the changes of
+/// their results.
+///
 /// A source and its clones keep the version that they last loaded, so that loading an unchanged
 /// table again takes at most two small requests, and a frozen one none.
 #[derive(Clone)]
@@ -32,11 +36,15 @@ pub struct TableSource {
     catalog_name: Option<String>,
 }
 
+const UNNAMED_VIEW: &str = "view";
+
 enum Origin {
     Path(PathTable),
     Catalog(CatalogTable),
     Table(Box<Table>, OnceCell<Version>),
     Loaded(Box<LoadedTable>),
+    /// What defines it is of a later folder.
+    View(Arc<dyn Any + Send + Sync>),
     #[cfg(feature = "iceberg-datafusion")]
     Provider(Arc<dyn datafusion::catalog::TableProvider>),
 }
@@ -83,6 +91,25 @@ impl TableSource {
         let is_iceberg =
             provider.is::<IcebergTableProvider>() || provider.is::<IcebergStaticTableProvider>();
         is_iceberg.then(|| Self::new(name.to_owned(), Origin::Provider(provider)))
+    }
+
+    pub(crate) fn of_view(definition: Arc<dyn Any + Send + Sync>) -> Self {
+        Self::new(UNNAMED_VIEW.to_owned(), Origin::View(definition))
+    }
+
+    pub(crate) fn view_definition<T: Any>(&self) -> Option<&T> {
+        let Origin::View(definition) = &*self.origin else { return None };
+        definition.downcast_ref()
+    }
+
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn is_unnamed_view(&self) -> bool {
+        self.is_view() && self.name == UNNAMED_VIEW
+    }
+
+    /// Whether it is a query of tables, and no table.
+    pub fn is_view(&self) -> bool {
+        matches!(*self.origin, Origin::View(_))
     }
 
     /// The name used in errors and plans.
@@ -207,6 +234,9 @@ impl TableSource {
                 let read = || async { Version::read(entry_of(table)?, None, caches.clone()).await };
                 Ok(version.get_or_try_init(read).await?.loaded(name, caches))
             }
+            Origin::View(_) => Err(Error::invalid(
+                "a view has changes, but no snapshots or history of its own; name one of its tables",
+            )),
             Origin::Loaded(table) => {
                 let files = Files { metrics: Metrics::default(), ..table.files.clone() };
                 let loaded_at = chrono::Utc::now();

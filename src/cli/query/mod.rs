@@ -9,7 +9,7 @@ use std::io::IsTerminal;
 
 use datafusion::prelude::{SessionConfig, SessionContext};
 
-use self::script::Script;
+pub use self::script::Script;
 use self::statement::Runner;
 use crate::cli::args::SqlArgs;
 use crate::cli::failure::{Failure, Result};

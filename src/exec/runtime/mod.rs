@@ -6,4 +6,5 @@ mod spill;
 
 pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
 pub(super) use scatter::Scatter;
-pub(super) use spill::{SpillBuffer, SpillBuffers};
+pub(crate) use spill::SpillBuffer;
+pub(super) use spill::SpillBuffers;

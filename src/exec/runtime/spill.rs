@@ -117,6 +117,12 @@ impl SpillBuffer {
         state.batches(state.buffers[self.at].clone(), state.reservation.new_empty())
     }
 
+    /// The batches so far, unless some have spilled.
+    pub async fn in_memory(&self) -> Option<Vec<RecordBatch>> {
+        let contents = &self.group.state.lock().await.buffers[self.at];
+        contents.spilled.is_empty().then(|| contents.held.clone())
+    }
+
     /// Takes the batches out. Their memory is freed when the stream is dropped.
     pub async fn drain(&self) -> BoxStream<'static, Result<RecordBatch>> {
         let mut state = self.group.state.lock().await;

@@ -12,6 +12,10 @@ use crate::model::{ChangesOptions, Error, Result};
 use crate::table::LoadedTable;
 
 pub(in crate::feed) fn check_version(cursor: &Cursor) -> Result<()> {
+    if cursor.view.is_some() {
+        let problem = "the position was written for a query, and not for a table; repeat the query";
+        return Err(Error::invalid(problem));
+    }
     if cursor.version != Cursor::VERSION {
         let version = cursor.version;
         return Err(Error::invalid(format!("a cursor of version {version} needs a newer release")));

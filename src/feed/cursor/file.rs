@@ -93,7 +93,7 @@ impl CursorFile {
 
     /// Stores with each cursor what it follows, so that its [`Lag`](crate::Lag) can be found.
     pub fn with_source(mut self, source: &TableSource, to: &Bound) -> Self {
-        self.source = source.full_name().ok();
+        self.source = source.full_name().ok().filter(|_| !source.is_view());
         if let Bound::Named(branch) = to {
             self.branch = Some(branch.clone());
         }
@@ -187,11 +187,11 @@ fn read(path: &Path) -> Result<Option<StoredCursor>> {
         ))
     };
     let Versioned { version } = serde_json::from_slice(&json).map_err(malformed)?;
-    if version != Cursor::VERSION {
+    if !(Cursor::VERSION..=Cursor::VERSION_OF_VIEW).contains(&version) {
         return Err(Error::invalid(format!(
-            "{} is a cursor of version {version}, and this release reads version {}; upgrade",
+            "{} is a cursor of version {version}, and this release reads up to version {}; upgrade",
             path.display(),
-            Cursor::VERSION
+            Cursor::VERSION_OF_VIEW
         )));
     }
     serde_json::from_slice(&json).map(Some).map_err(malformed)

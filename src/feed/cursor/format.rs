@@ -13,7 +13,7 @@ use crate::table::{LoadedTable, Snapshot};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Cursor {
-    /// The version of this format: 1.
+    /// The version of this format: 1 for a table, and 2 for a view.
     pub version: u32,
     /// The table's UUID, which a v1 table may lack.
     pub table_uuid: Option<String>,
@@ -35,10 +35,38 @@ pub struct Cursor {
     /// How many data and delete files that list should have, by the snapshot's summary.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub total_files: Option<u64>,
+    /// Its place in a view. The fields above are then those of the latest commit among its tables.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub view: Option<Box<ViewCursor>>,
+}
+
+/// Where a reader is in a view.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ViewCursor {
+    /// A checksum of the query.
+    pub query: String,
+    /// A checksum of the ids and types of the columns that it reads.
+    pub columns: String,
+    /// Its place in each table, in the order of their names; `None` before the view's first rows.
+    pub tables: Option<Vec<TableCursor>>,
+}
+
+/// Where a reader of a view is in one of its tables.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TableCursor {
+    /// The table's name in a bound of the view.
+    pub name: String,
+    /// The table's [full name](crate::TableSource::full_name).
+    pub source: Option<String>,
+    /// The place.
+    pub cursor: Cursor,
 }
 
 impl Cursor {
     pub(super) const VERSION: u32 = 1;
+    pub(super) const VERSION_OF_VIEW: u32 = 2;
 
     pub(in crate::feed) fn at(
         table: &LoadedTable,
@@ -59,6 +87,7 @@ impl Cursor {
             fell_back: Vec::new(),
             manifest_list: manifest_list.filter(|location| !may_hold_a_secret(location)),
             total_files: snapshot.and_then(Snapshot::total_files),
+            view: None,
         }
     }
 

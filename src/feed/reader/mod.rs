@@ -28,6 +28,7 @@ use self::place::Place;
 use self::steps::{Progress, Steps};
 use super::change_feed::{ChangeFeed, Purpose};
 use super::event::FeedEvent;
+use super::view_reader::ViewReader;
 use crate::exec::FollowerCache;
 use crate::model::{Error, Result};
 use crate::storage::Caches;
@@ -36,6 +37,9 @@ use crate::table::LoadedTable;
 impl ChangeFeed {
     /// Runs the feed with the stores, memory pool and caches of `ctx`. An error ends the stream.
     pub fn stream(self, ctx: &SessionContext) -> BoxStream<'static, Result<FeedEvent>> {
+        if self.source.is_view() {
+            return Box::pin(ViewReader::new(self, ctx.state()).events());
+        }
         Box::pin(FeedReader::new(self, ctx.state()).events())
     }
 }

@@ -29,6 +29,7 @@ from ._query import snapshots, sql
 from ._rows import Rows
 from ._schema_change import SchemaChange
 from ._sync import SyncReport, Verification, sync, verify
+from ._view import View, view
 
 __all__ = [
     "Bound",
@@ -51,6 +52,7 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "Verification",
+    "View",
     "changes",
     "events",
     "follow",
@@ -58,6 +60,7 @@ __all__ = [
     "sql",
     "sync",
     "verify",
+    "view",
 ]
 
 __version__: str = _native.VERSION

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, TypeA
 
 from . import _native, _pyiceberg, _storage_options
 from ._errors import InvalidRequest
+from ._view import View
 
 if TYPE_CHECKING:
     import pyiceberg.table
 
-Table: TypeAlias = Union[str, os.PathLike[str], "pyiceberg.table.Table"]
-"""A PyIceberg table, `[CATALOG.]NAMESPACE.TABLE`, or the path or URL of a table's folder or metadata file."""
+Table: TypeAlias = Union[str, os.PathLike[str], "pyiceberg.table.Table", View]
+"""A PyIceberg table, a view, `[CATALOG.]NAMESPACE.TABLE`, or the path or URL of a table's folder or metadata file."""
 
 Bound: TypeAlias = int | str | datetime | date | timedelta | None
 """A snapshot id; a branch, tag, "main~2", "seq:41" or time in a string; a time; or how long ago."""
@@ -71,6 +72,13 @@ class Options(NamedTuple):
     steps: str
     compactions: str
 
+
+class NativeView(NamedTuple):
+    query: str
+    tables: dict[str, NativeTable]
+
+
+NativeTable: TypeAlias = str | _pyiceberg.ExternalTable | NativeView
 
 _OTHER_NAMES = {
     "from_": "start",
@@ -156,7 +164,9 @@ def session(given: TableOptions) -> _native.Session:
     )
 
 
-def table(value: Table, given: TableOptions, version: _pyiceberg.Version = "own") -> str | _pyiceberg.ExternalTable:
+def table(value: Table, given: TableOptions, version: _pyiceberg.Version = "own") -> NativeTable:
+    if isinstance(value, View):
+        return NativeView(value.query, {name: table(each, given, version) for name, each in value.tables.items()})
     if isinstance(value, str):
         return os.path.expanduser(value)
     if isinstance(value, os.PathLike):

@@ -34,6 +34,12 @@ class Feed(Rows):
         """The snapshot that it ends at, and so the next `start`; `None` is the empty table."""
         return self._window.end_snapshot_id
 
+    @property
+    def end(self) -> int | str | None:
+        """The next `start`: `end_snapshot_id`, or for a view, which has no such id, a list of its tables' ids."""
+        view_range = self._window.view_range
+        return self.end_snapshot_id if view_range is None else view_range[1]
+
     def plan(self) -> Rows:
         """A row for each step: its snapshots, strategy, files, bytes and fallbacks. It opens no data file."""
         return Listing(self._window.plan())
@@ -43,6 +49,8 @@ class Feed(Rows):
             "the empty table" if snapshot_id is None else f"snapshot {snapshot_id}"
             for snapshot_id in (self.start_snapshot_id, self.end_snapshot_id)
         )
+        if view_range := self._window.view_range:
+            start, end = view_range[0] or "no rows", view_range[1]
         options = "".join(f", {name}={value!r}" for name, value in self._shown.items())
         return f"<Feed of {self._window.table!r} from {start} to {end}{options}, with the columns {self.column_names}>"
 
@@ -55,7 +63,7 @@ def changes(table: Table, start: Bound = None, end: Bound = None, **options: Unp
 
     Args:
         table: A PyIceberg table, as of its last refresh; `[CATALOG.]NAMESPACE.TABLE` from `.pyiceberg.yaml`;
-            or the path or URL of a table's folder or metadata file.
+            the path or URL of a table's folder or metadata file; or a `view`.
         start: A snapshot id; a branch, tag, "main~2" or "seq:41"; a datetime, which is local time unless it
             has a zone; or a timedelta for that long ago. `None` is the empty table.
         end: The same. `None` is the current snapshot.

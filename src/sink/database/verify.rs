@@ -1,15 +1,18 @@
 //! Compares a replica with its table. The database does it, so the memory here stays small.
 
 use datafusion::prelude::SessionContext;
-use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::connection::{Connection, SqlDialect, number};
 use super::position::{Position, Request};
 use super::replica::{Column, Rows, Target, events_with, quoted, shown};
+use super::write::events_of;
 use crate::catalog::TableSource;
-use crate::feed::{ChangeFeed, FeedEvent, ReplicaFeed, is_of_table};
+use crate::feed::{ChangeFeed, FeedEvent, ReplicaFeed, ViewStep, is_of_table};
 use crate::model::{Error, Result};
+use crate::view::{State, Types, View};
 
 const MOST_EXAMPLES: usize = 20;
 
@@ -54,21 +57,16 @@ pub(super) async fn verify(
     let columns = columns.into_iter().filter(|column| !column.is_row_hash()).collect_vec();
     let expected = connection.create_staging(&columns, &[]).await?;
     let snapshot_id = position.cursor.snapshot_id;
-    if snapshot_id.is_some() {
-        let mut feed = ChangeFeed::new(source, position.request.options());
-        feed.retries = retries;
-        let (mut events, mut fields) =
-            (ReplicaFeed::new(feed).rows_at(&position.cursor).stream(ctx), Vec::new());
-        while let Some(event) = events.try_next().await? {
-            match event {
-                FeedEvent::Begin(step) => fields = step.columns,
-                FeedEvent::Rows(events) => {
-                    let Some((_, rows)) = events_with("after", &events)? else { continue };
-                    let rows = Rows::new(&rows, &fields, &columns, &position.schema.key)?;
-                    connection.insert(&expected, rows).await?;
-                }
-                _ => {}
+    let (mut events, mut fields) = (rows_at(ctx, source, &position, retries).await?, Vec::new());
+    while let Some(event) = events.try_next().await? {
+        match event {
+            FeedEvent::Begin(step) => fields = step.columns,
+            FeedEvent::Rows(events) => {
+                let Some((_, rows)) = events_with("after", &events)? else { continue };
+                let rows = Rows::new(&rows, &fields, &columns, &position.schema.key)?;
+                connection.insert(&expected, rows).await?;
             }
+            _ => {}
         }
     }
 
@@ -96,6 +94,31 @@ pub(super) async fn verify(
     Ok(verification)
 }
 
+/// The rows that a replica at `position` must hold.
+async fn rows_at(
+    ctx: &SessionContext,
+    source: TableSource,
+    Position { request, cursor, .. }: &Position,
+    retries: usize,
+) -> Result<BoxStream<'static, Result<FeedEvent>>> {
+    if source.is_view() {
+        let mut view =
+            View::open(&source, &request.options(), Types::OfTable, &ctx.state()).await?;
+        let point = cursor
+            .point_in(&mut view)
+            .await?
+            .ok_or_else(|| Error::bug("a replica is at no point"))?;
+        let step = ViewStep::new(&view, None, point, true).await?;
+        return Ok(events_of(&view, &step, State::Unkept).await?.events);
+    }
+    if cursor.snapshot_id.is_none() {
+        return Ok(stream::empty().boxed());
+    }
+    let mut feed = ChangeFeed::new(source, request.options());
+    feed.retries = retries;
+    Ok(ReplicaFeed::new(feed).rows_at(cursor).stream(ctx))
+}
+
 async fn check_comparable(
     ctx: &SessionContext,
     target: &Target,
@@ -113,6 +136,7 @@ async fn check_comparable(
             "was synced with other columns or another filter; leave them out to verify it"
                 .to_owned()
         }
+        Some(_) if cursor.view.is_some() => "is the replica of a query".to_owned(),
         Some(table) if !is_of_table(cursor, table) => {
             format!("is the replica of another table, which was {}", stored.source)
         }

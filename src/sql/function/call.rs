@@ -12,7 +12,7 @@ use crate::model::{Bound, ChangesOptions, Error, Result, Shape};
 use crate::request::{BoundFeed, Bounds};
 use crate::sql::function_names::Function;
 use crate::sql::provider::{
-    ChangesTableProvider, History, Listing, Origin, QueryTables, TableRowsProvider,
+    ChangesTableProvider, History, Listing, Origin, QueryTables, TableRowsProvider, bind_view,
 };
 use crate::sql::resolve::{Found, Lookup, shown};
 
@@ -80,8 +80,25 @@ impl Call {
         tables: &QueryTables,
     ) -> Result<Arc<dyn TableProvider>> {
         let Self { function, guess_version, bounds, options, follow, is_clause, .. } = self;
-        let Found { request, source, table, policy } =
-            Lookup { state, tables, guess_version }.find(&self.table).await?;
+        let lookup = Lookup { state, tables, guess_version };
+        let Found { request, source, table, policy } = match lookup.find(&self.table).await {
+            Ok(found) => found,
+            Err(error) => {
+                let Ok(Some(view)) = lookup.find_view(&self.table).await else { return Err(error) };
+                if !matches!(function, Function::Changes | Function::Events | Function::Plan)
+                    || is_clause
+                {
+                    return Err(Error::invalid(
+                        "this is a view, which only changes(), change_events() and change_plan() take",
+                    ));
+                }
+                let feed = bind_view(state, &view, bounds, &options).await?;
+                return Ok(match function {
+                    Function::Plan => Arc::new(Listing::steps(Arc::new(feed), Origin::default())?),
+                    _ => Arc::new(ChangesTableProvider { follow, ..feed.into() }.marked_anew()),
+                });
+            }
+        };
         if function == Function::TableAt {
             let rows =
                 TableRowsProvider::at(request, source, &table, policy, (bounds.to, is_clause));

@@ -19,6 +19,7 @@ use itertools::Itertools;
 
 use super::named_scan::named_scan;
 use super::origin::{Origin, projection_in};
+use super::view_scan::{OpenedView, bind_view};
 use crate::catalog::TableSource;
 use crate::exec::{PlannedFeed, Replan};
 use crate::model::{Bound, ChangesOptions, Error, Output, Result};
@@ -28,6 +29,7 @@ use crate::sql::live::LiveChangesExec;
 use crate::sql::marks::Mark;
 use crate::sql::workaround::with_rules;
 use crate::table::LoadedTable;
+use crate::view::ViewChangesExec;
 
 /// The names of the analyzer's and the optimizer's half of the keep-deletes rule.
 pub(crate) const MARK_FILTERS: &str = "iceberg_changes_mark_filters";
@@ -119,6 +121,9 @@ impl ChangesTableProvider {
     ) -> Result<Self> {
         let (source, bounds) =
             (source.into(), Bounds { from: from.into(), to: to.into(), may_rewind: false });
+        if source.is_view() {
+            return Ok(bind_view(session, &source, bounds, &options).await?.into());
+        }
         let table = source.load(session).await?;
         Ok(BoundFeed::bind(session, source, &table, bounds, options, None).await?.into())
     }
@@ -175,6 +180,23 @@ impl ChangesTableProvider {
         let table = self.feed.source.load(session).await?;
         let window = self.feed.window(&table).await?;
         Ok(SnapshotRange { from: window.from, to: window.to })
+    }
+
+    /// What a view's bounds stand for now, each as a list of `name=snapshot id`. The second is the
+    /// next `from`. The first is `None` if `from` is open.
+    pub async fn view_range(&self, session: &dyn Session) -> Result<(Option<String>, String)> {
+        let OpenedView { view, .. } = self.open_view(session).await?;
+        let (from, to) = view.resolve(&self.feed.bounds).await?;
+        Ok((from.map(|from| view.describe(&from)), view.describe(&to)))
+    }
+
+    pub(super) async fn open_view(&self, session: &dyn Session) -> Result<OpenedView> {
+        if !self.source().is_view() {
+            return Err(
+                Error::invalid("this is a table, and not a view").in_table(self.source().name())
+            );
+        }
+        OpenedView::new(&self.feed, &self.origin, &[], session).await
     }
 
     /// What a scan without filters would read now. It opens no data file.
@@ -325,32 +347,47 @@ impl TableProvider for ChangesTableProvider {
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
         let rule = self.rule_for_pushed(session).map_err(|e| e.in_table(self.source().name()))?;
+        let query = |feed: &BoundFeed, pushed: Vec<Expr>| {
+            let projection = projection_in(&feed.schema, &self.feed.schema, projection)?;
+            // An engine's row policy is among the pushed filters, and must hide rows from the others.
+            let pushed = pushed.into_iter().map(|expr| Conjunct { expr, rule });
+            let moved = self.moved.iter().cloned();
+            let conjuncts =
+                pushed.chain(moved.map(|expr| Conjunct { expr, rule: Rule::KeepDeletes }));
+            let limit = limit.filter(|_| self.follow.is_none());
+            feed.query(session, Some(&projection), &conjuncts.collect_vec(), limit)
+        };
+        if self.source().is_view() {
+            let mut opened = OpenedView::new(&self.feed, &self.origin, filters, session).await?;
+            opened.view.is_distributed = session.config().get_extension::<Distributed>().is_some();
+            let query = query(&opened.feed, opened.filters.clone())?;
+            let operator = match self.follow {
+                Some(poll_interval) => live(opened.feed, query, poll_interval, session)?,
+                None => Arc::new(ViewChangesExec::new(opened.step().await?, query)?),
+            };
+            opened.run.add(&operator);
+            return Ok(operator);
+        }
         let (opened, feed, pushed) = self.origin.open_feed(&self.feed, filters, session).await?;
-        let projection = projection_in(&feed.schema, &self.feed.schema, projection)?;
-        // An engine's row policy is among the pushed filters, and must hide rows from the others.
-        let pushed = pushed.into_iter().map(|expr| Conjunct { expr, rule });
-        let moved = self.moved.iter().cloned();
-        let conjuncts = pushed.chain(moved.map(|expr| Conjunct { expr, rule: Rule::KeepDeletes }));
-        let limit = limit.filter(|_| self.follow.is_none());
-        let query = feed.query(session, Some(&projection), &conjuncts.collect_vec(), limit)?;
-        let Some(poll_interval) = self.follow else {
-            let operator = scan_bounded(&feed, query, &opened.table, session, self.is_distributed);
-            let operator = operator.await?;
-            return Ok(opened.finish(operator));
+        let query = query(&feed, pushed)?;
+        let operator = match self.follow {
+            Some(poll_interval) => live(feed, query, poll_interval, session)?,
+            None => scan_bounded(&feed, query, &opened.table, session, self.is_distributed).await?,
         };
-        let has_rules = |state: &&SessionState| {
-            state.optimizers().iter().any(|rule| rule.name() == KEEP_DELETES)
-        };
-        let state = session.as_any().downcast_ref().filter(has_rules).ok_or_else(|| {
-            Error::invalid(
-                "a feed can follow its table only in a session that was given to `register`",
-            )
-        })?;
-        Ok(opened.finish(Arc::new(LiveChangesExec::new(
-            feed,
-            query,
-            poll_interval,
-            state.clone(),
-        )?)))
+        Ok(opened.finish(operator))
     }
+}
+
+fn live(
+    feed: Arc<BoundFeed>,
+    query: Query,
+    poll_interval: Duration,
+    session: &dyn Session,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let has_rules =
+        |state: &&SessionState| state.optimizers().iter().any(|rule| rule.name() == KEEP_DELETES);
+    let state = session.as_any().downcast_ref().filter(has_rules).ok_or_else(|| {
+        Error::invalid("a feed can follow its table only in a session that was given to `register`")
+    })?;
+    Ok(Arc::new(LiveChangesExec::new(feed, query, poll_interval, state.clone())?))
 }

@@ -16,16 +16,18 @@ use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use super::changes::plan_of;
+use super::changes::{ChangesTableProvider, plan_of};
 use super::named_scan::named_scan;
 use super::origin::Origin;
 use super::summaries::{engine, is_writers_own, summaries, summary_type};
+use super::view_scan::OpenedView;
 use crate::catalog::TableSource;
 use crate::model::{Error, Policy, Result};
 use crate::plan::{DeltaPlan, Step};
 use crate::request::BoundFeed;
 use crate::sql::marks::Mark;
-use crate::table::{Content, LoadedTable, Snapshot};
+use crate::table::{Content, ContentFile, LoadedTable, Snapshot};
+use crate::view::Method;
 
 /// A listing of the version of a table that the query which scans it sees.
 #[derive(Clone, Debug)]
@@ -76,11 +78,12 @@ impl Listing {
 }
 
 fn check_unrestricted(feed: &BoundFeed) -> Result<()> {
-    if feed.options.policy.is_none() {
-        return Ok(());
-    }
+    if feed.options.policy.is_none() { Ok(()) } else { Err(restricted(feed)) }
+}
+
+fn restricted(feed: &BoundFeed) -> Error {
     let problem = "access to the table is restricted, and a plan would tell of all its files";
-    Err(Error::invalid(problem).in_table(feed.source.name()))
+    Error::invalid(problem).in_table(feed.source.name())
 }
 
 /// `snapshots` without what writers record of a commit's rows.
@@ -115,7 +118,17 @@ impl TableProvider for Listing {
         filters: &[Expr],
         _: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+        let operator = |rows: RecordBatch| {
+            let schema = rows.schema();
+            MemorySourceConfig::try_new_exec(&[vec![rows]], schema, projection.cloned())
+        };
         let (opened, rows) = match &self.listed {
+            Listed::Steps(feed) if feed.source.is_view() => {
+                let opened = OpenedView::new(feed, &self.origin, filters, session).await?;
+                let operator: Arc<dyn ExecutionPlan> = operator(list_methods(&opened).await?)?;
+                opened.run.add(&operator);
+                return Ok(operator);
+            }
             Listed::Snapshots { source, policy, .. } => {
                 let opened = self.origin.open(source, policy, session).await?;
                 let columns = (0..self.mark.schema.fields().len()).collect_vec();
@@ -130,10 +143,7 @@ impl TableProvider for Listing {
                 (opened, rows)
             }
         };
-        let schema = rows.schema();
-        let operator =
-            MemorySourceConfig::try_new_exec(&[vec![rows]], schema, projection.cloned())?;
-        Ok(opened.finish(operator))
+        Ok(opened.finish(operator(rows)?))
     }
 }
 
@@ -237,6 +247,50 @@ pub fn list_steps(plan: &DeltaPlan) -> Result<RecordBatch> {
         numbers(&|step| Some(files(step).filter(|f| f.content != Content::Data).count() as i64)),
         numbers(&|step| Some(files(step).map(|f| f.bytes()).fold(0, i64::saturating_add_unsigned))),
         texts(&|step| Some(fell_back(step)).filter(|reasons| !reasons.is_empty())),
+    ];
+    Ok(RecordBatch::try_new(schema_of(STEP_COLUMNS), columns)?)
+}
+
+impl ChangesTableProvider {
+    /// The rows of `change_plan()`, for a table or a view.
+    pub async fn list_plan(&self, session: &dyn Session) -> Result<RecordBatch> {
+        match self.source().is_view() {
+            true => list_methods(&self.open_view(session).await?).await,
+            false => list_steps(&self.plan(session).await?),
+        }
+    }
+}
+
+/// A row for each scan and operator of a view's step, with the columns of `change_plan()`.
+async fn list_methods(opened: &OpenedView) -> Result<RecordBatch> {
+    if opened.view.is_restricted() {
+        return Err(restricted(&opened.feed));
+    }
+    let step = opened.step().await?;
+    let methods = step.methods();
+    let numbers = |value: &dyn Fn(&Method) -> Option<i64>| -> ArrayRef {
+        Arc::new(methods.iter().map(value).collect::<Int64Array>())
+    };
+    let texts = |value: &dyn Fn(&Method) -> Option<String>| -> ArrayRef {
+        Arc::new(methods.iter().map(value).collect::<StringArray>())
+    };
+    let total = |value: &dyn Fn(&ContentFile) -> u64| {
+        numbers(&|method| {
+            Some(
+                method.plan?.files(0).map(|file| value(file)).fold(0, i64::saturating_add_unsigned),
+            )
+        })
+    };
+    let columns: Vec<ArrayRef> = vec![
+        Arc::new(Int32Array::from_value(0, methods.len())),
+        numbers(&|method| method.snapshots.0),
+        numbers(&|method| method.snapshots.1),
+        texts(&|method| Some(method.operation.clone())),
+        texts(&|method| Some(method.strategy.clone())),
+        total(&|file| (file.content == Content::Data).into()),
+        total(&|file| (file.content != Content::Data).into()),
+        total(&|file| file.bytes()),
+        texts(&|method| method.fell_back.clone()),
     ];
     Ok(RecordBatch::try_new(schema_of(STEP_COLUMNS), columns)?)
 }

@@ -10,6 +10,8 @@ mod query_tables;
 mod run;
 mod summaries;
 mod table_rows;
+mod view_scan;
+mod view_tables;
 
 use std::sync::Arc;
 
@@ -29,6 +31,8 @@ pub(crate) use origin::Origin;
 pub(crate) use parameters::{Parameters, carries_parameters};
 pub(crate) use query_tables::QueryTables;
 pub use table_rows::TableRowsProvider;
+pub(crate) use view_scan::bind_view;
+pub(crate) use view_tables::open_scans;
 
 /// A copy of `provider` whose origin has had `change`, if it is one of ours.
 pub(crate) fn with_origin(

@@ -15,7 +15,7 @@ use super::catalog::{LazyCatalog, LocalFirst};
 use crate::catalog::TableSource;
 use crate::model::{Bound, Error, Policy, Result, one_of};
 use crate::sql::access::{TableRequest, check_paths_allowed, hook_of, no_such_table, resolved};
-use crate::sql::provider::{ChangesTableProvider, QueryTables, TableRowsProvider};
+use crate::sql::provider::{ChangesTableProvider, QueryTables, TableRowsProvider, with_origin};
 use crate::table::LoadedTable;
 
 /// How to call the table `name` in an error. A URL may hold credentials.
@@ -84,6 +84,22 @@ impl Lookup<'_> {
             }
             found => found,
         }
+    }
+
+    /// The view that `name` names in the session. A hook is asked about its tables, and not about it.
+    pub async fn find_view(&self, name: &str) -> Result<Option<TableSource>> {
+        let (written, folded) = parts_of(name);
+        for place in
+            [written, folded].iter().unique().filter_map(|parts| place_of(self.state, name, parts))
+        {
+            if let Entry::Other(provider) = entry(self.state, &place, looks_like_path(name)).await?
+                && with_origin(&*provider, |_| ()).is_none()
+                && let Some(plan) = provider.get_logical_plan()
+            {
+                return Ok(Some(TableSource::from(plan.into_owned()).with_name(name)));
+            }
+        }
+        Ok(None)
     }
 
     /// A hook is asked about one reading of a name, which is SQL's.

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use datafusion::catalog::{MemoryCatalogProvider, MemorySchemaProvider};
+use datafusion::catalog::{MemoryCatalogProvider, MemorySchemaProvider, TableProvider};
+use datafusion::datasource::ViewTable;
 use datafusion::prelude::SessionContext;
 
 use crate::catalog::TableSource;
 use crate::model::Result;
 use crate::sql::access::resolved;
 use crate::sql::provider::TableRowsProvider;
+use crate::view::definition_of;
 
 /// Gives an Iceberg table a name in the session, for the change functions and for plain queries.
 ///
@@ -21,7 +23,11 @@ pub async fn register_table(
     source: impl Into<TableSource>,
 ) -> Result<()> {
     let state = ctx.state();
-    let table = TableRowsProvider::try_new(&state, source.into().with_name(name)).await?;
+    let source = source.into().with_name(name);
+    let table: Arc<dyn TableProvider> = match definition_of(&source) {
+        Ok(view) => Arc::new(ViewTable::new(view.plan(&state).await?.0, None)),
+        Err(_) => Arc::new(TableRowsProvider::try_new(&state, source).await?),
+    };
     let place = resolved(name.into(), &state);
     let catalog = ctx.catalog(&place.catalog).unwrap_or_else(|| {
         let catalog = Arc::new(MemoryCatalogProvider::new());
@@ -31,6 +37,6 @@ pub async fn register_table(
     if catalog.schema(&place.schema).is_none() {
         catalog.register_schema(&place.schema, Arc::new(MemorySchemaProvider::new()))?;
     }
-    ctx.register_table(name, Arc::new(table))?;
+    ctx.register_table(name, table)?;
     Ok(())
 }

@@ -14,6 +14,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use crate::exec::ChangesExec;
 use crate::sql::live::is_live;
 use crate::sql::marks::{Mark, reads_our_table};
+use crate::view::{Stage, ViewChangesExec};
 
 /// Which queries of a session get the workarounds for DataFusion's bugs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +39,7 @@ impl Scope {
     fn has_physical(self, plan: &Operator) -> Result<bool> {
         let is_ours = |node: &Operator| {
             Ok(node.is::<ChangesExec>()
+                || node.is::<ViewChangesExec>()
                 || (node.children().is_empty() && self.has_columns(&node.schema())))
         };
         Ok(self == Self::EveryQuery || is_live(plan) || plan.exists(is_ours)?)
@@ -97,8 +99,8 @@ impl PhysicalOptimizerRule for Mend<OperatorMend> {
         true
     }
 
-    fn optimize(&self, plan: Operator, _: &ConfigOptions) -> Result<Operator> {
-        if !self.scope.has_physical(&plan)? {
+    fn optimize(&self, plan: Operator, config: &ConfigOptions) -> Result<Operator> {
+        if config.extensions.get::<Stage>().is_none() && !self.scope.has_physical(&plan)? {
             return Ok(plan);
         }
         Ok(plan.transform_up(self.apply)?.data)

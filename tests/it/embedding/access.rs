@@ -293,3 +293,28 @@ async fn a_hook_may_run_a_query_and_know_names_that_the_session_lacks() {
     assert_eq!(ask(&ctx, "SELECT id FROM changes(a.b.c, 'seq:3', 'seq:4')").await, "4,7");
     assert_eq!(rows(&ctx, "SELECT name FROM a.b.c WHERE id = 2").await, ["Bo"]);
 }
+
+#[tokio::test]
+async fn the_hook_is_asked_about_each_table_of_a_view() {
+    let mut table = two_countries();
+    table.append(&table.batch(json!([
+        [4, "Di", "NO", 40],
+        [5, "Eli", "SE", 50],
+        [6, "Fay", "NO", 60]
+    ])));
+    let ctx = guarded(TableSource::path(table.path())).await;
+    rows(&ctx, "CREATE VIEW counted AS SELECT count(*) AS n, median(id) AS id FROM orders").await;
+    rows(&ctx, "CREATE VIEW amounts AS SELECT sum(amount) AS total FROM orders").await;
+    let changes = "SELECT _change_type, n FROM changes('counted', 'main~1')";
+    assert_eq!(rows(&ctx, changes).await, ["DELETE 3", "INSERT 6"]);
+    assert_eq!(USER.scope("SE", rows(&ctx, changes)).await, ["DELETE 1", "INSERT 2"]);
+    let refused = [
+        ("guest", changes, "guests may not read"),
+        ("SE", "SELECT * FROM changes('amounts', NULL)", "`amount`"),
+        ("SE", "SELECT * FROM change_plan('counted', 'main~1')", "restricted"),
+    ];
+    for (user, query, words) in refused {
+        let error = USER.scope(user, failure(&ctx, query)).await.to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -118,7 +118,7 @@ fn a_file_that_is_no_cursor_is_refused_and_kept() {
         ("", "is not a cursor"),
         (r#"{"version": 1, "snapshot_id": 1"#, "is not a cursor"),
         (r#"{"version": 1}"#, "is not a cursor"),
-        (r#"{"version": 2}"#, "version 2"),
+        (r#"{"version": 3}"#, "version 3"),
         (&nested, "is not a cursor"),
     ] {
         let home = Home::new();
@@ -326,7 +326,7 @@ fn a_command_left_by_a_killed_reader_ends_before_the_next_starts() {
 
     let args = ["read", table.path(), "--cursor=cursor.json", "--exec", "echo new >> order"];
     let second = Running::start(&mut home.command(&args));
-    second.until_it_says("waiting for an earlier --exec command");
+    second.until_it_says("waiting for an earlier command");
     home.write("release", "");
     second.wait().text();
     assert_eq!(home.read("order"), "old\nnew\n");

@@ -8,6 +8,7 @@ mod model;
 mod predicate;
 mod query;
 mod versions;
+mod views;
 
 use std::sync::{Arc, Mutex};
 

@@ -33,3 +33,4 @@ mod rows;
 mod schemas;
 mod shop;
 mod types;
+mod views;

@@ -10,6 +10,7 @@ mod text;
 
 pub(super) use migration::{Migration, rename};
 pub(super) use refusal::{KEY_REMEDY, Refusal, duplicate_key};
+pub(super) use row_hash::row_hashes;
 pub(super) use rows::{ColumnValues, Rows, events_with, shown};
 pub(super) use schema::{Column, ReplicaSchema, ValueKind};
 pub(super) use target::{POSITIONS, Target, TargetName, check_no_nul, name_list, quoted};

@@ -9,15 +9,16 @@ use datafusion::prelude::SessionContext;
 use futures::future::{Either, select};
 use itertools::Itertools;
 
-use super::moment::{Pinned, Version, at_one_moment, check_followable};
-use crate::catalog::TableSource;
+use super::moment::Version;
+use super::subject::{Loaded, Subject, load_together};
 use crate::exec::FollowerCache;
-use crate::model::{Bound, Compactions, Error, Remedy, Result, printable, spawn};
+use crate::model::{Compactions, Error, Remedy, Result, printable, spawn};
 use crate::sink::database::pool::{Database, IfMissing};
 use crate::sink::database::position::{Position, Request};
 use crate::sink::database::replica::Target;
-use crate::sink::database::write::{Reading, Setback, Stop, Task, Written, transact};
-use crate::table::LoadedTable;
+use crate::sink::database::write::{
+    Reading, Setback, Source, Stop, TableReading, Task, ViewReading, Written, transact,
+};
 
 /// What all the jobs of a run share.
 pub(super) struct Surroundings {
@@ -30,10 +31,9 @@ pub(super) struct Surroundings {
 
 /// One replica of a job.
 pub(super) struct Part {
-    pub source: TableSource,
+    pub subject: Subject,
     pub target: Target,
     pub request: Request,
-    pub to: Bound,
     pub compactions: Compactions,
     pub may_adopt: bool,
     pub must_reload: bool,
@@ -45,13 +45,13 @@ pub(super) struct Job {
     /// Those of all the parts, if they are known.
     pub positions: Option<Vec<Option<Position>>>,
     /// The table of the only part, as it was loaded after its position was known.
-    pub polled: Option<LoadedTable>,
+    pub polled: Option<Loaded>,
 }
 
 pub(super) struct Finished {
     pub started: Instant,
     /// Those that the last transaction was for; none if the tables did not load.
-    pub versions: Vec<Version>,
+    pub versions: Vec<Vec<Version>>,
     /// Whether a replica had gone, as all do with their SQLite file.
     pub lost_a_replica: bool,
     pub outcome: Outcome,
@@ -97,15 +97,11 @@ impl Job {
             had_replicas = positions.iter().map(Option::is_some).collect();
             // Loaded after the positions, the tables are at least as new.
             let tables = unless_stopped(around, self.load(around)).await??;
-            finished.versions = tables
-                .iter()
-                .zip(&self.parts)
-                .map(|(table, part)| table.version(&part.to))
-                .collect();
-            let tasks = self.parts.iter().zip(positions).zip(tables);
-            let mut tasks = tasks
-                .map(|((part, position), table)| part.task(around, position, table))
-                .collect_vec();
+            finished.versions = tables.iter().map(Loaded::versions).collect();
+            let tasks = self.parts.iter().zip(positions).zip(&tables);
+            let tasks = tasks.map(|((part, position), loaded)| part.task(around, position, loaded));
+            let mut tasks: Vec<_> =
+                tasks.try_collect().map_err(|error| self.failed(None, error))?;
             loop {
                 let (database, stop, given) =
                     (around.database.clone(), around.stop.clone(), tasks.clone());
@@ -117,14 +113,13 @@ impl Job {
                     Err(Setback::Failed(Some(at), Error::NeedsFullReload(reason)))
                         if !tasks[at].reading.must_reload && tasks[at].position.is_some() =>
                     {
-                        let table = printable(self.parts[at].source.name());
+                        let table = printable(self.parts[at].subject.source.name());
                         tracing::warn!("reloading the whole table: {table}: {}", reason.message());
                         tasks[at].reading.must_reload = true;
                     }
                     Err(Setback::Failed(Some(at), Error::Damaged(detail))) => {
-                        let loaded = &tasks[at].reading.table;
                         let has_expired =
-                            unless_stopped(around, self.parts[at].lost_snapshots(around, loaded))
+                            unless_stopped(around, tables[at].lost_snapshots(&around.state))
                                 .await?;
                         let error = if has_expired {
                             Error::Unavailable(detail)
@@ -163,34 +158,22 @@ impl Job {
         checked.collect()
     }
 
-    async fn load(&mut self, around: &Surroundings) -> Result<Vec<Pinned>, Outcome> {
-        let tables = match self.polled.take() {
-            Some(table) => vec![Pinned::at_head(table)],
-            None => {
-                let sources = self
-                    .parts
-                    .iter()
-                    .map(|part| (part.source.clone(), part.to.clone()))
-                    .collect_vec();
-                let loaded = at_one_moment(&around.state, &sources).await;
-                loaded.map_err(|(at, error)| {
-                    Outcome::Unreadable(error.in_table(sources[at].0.name()))
-                })?
-            }
-        };
-        for (at, (part, pinned)) in
-            self.parts.iter().zip(&tables).enumerate().filter(|_| around.follows)
-        {
-            check_followable(&part.source, &pinned.table, &part.to)
-                .map_err(|error| self.failed(Some(at), error))?;
+    async fn load(&mut self, around: &Surroundings) -> Result<Vec<Loaded>, Outcome> {
+        let subjects = self.parts.iter().map(|part| &part.subject).collect_vec();
+        let tables = load_together(&around.state, &subjects, self.polled.take()).await;
+        let tables = tables.map_err(|(at, error)| {
+            Outcome::Unreadable(error.in_table(subjects[at].source.name()))
+        })?;
+        for (at, loaded) in tables.iter().enumerate().filter(|_| around.follows) {
+            loaded.check_followable().map_err(|error| self.failed(Some(at), error))?;
         }
         Ok(tables)
     }
 
     fn failed(&self, at: Option<usize>, error: Error) -> Outcome {
-        let names = self.parts.iter().map(|part| part.source.name());
+        let names = self.parts.iter().map(|part| part.subject.source.name());
         Outcome::Failed(match at {
-            Some(at) => error.in_table(self.parts[at].source.name()),
+            Some(at) => error.in_table(self.parts[at].subject.source.name()),
             None => error.in_table(&listed(names)),
         })
     }
@@ -232,30 +215,39 @@ impl Part {
         }
     }
 
-    fn task(&self, around: &Surroundings, position: Option<Position>, pinned: Pinned) -> Task {
-        let ctx = match &self.cache {
-            Some(cache) => {
-                let mut state = around.state.clone();
-                state.config_mut().set_extension(cache.clone());
-                SessionContext::new_with_state(state)
+    fn task(
+        &self,
+        around: &Surroundings,
+        position: Option<Position>,
+        loaded: &Loaded,
+    ) -> Result<Task> {
+        let mut pinned = loaded.tables.iter().map(|(_, _, pinned)| pinned);
+        let source = match &loaded.view {
+            Some(view) => Source::View(Box::new(ViewReading {
+                view: view.clone(),
+                earlier_heads: pinned.map(|pinned| pinned.earlier_head).collect(),
+                may_adopt: self.may_adopt,
+            })),
+            None => {
+                let pinned = pinned.next().ok_or_else(|| Error::bug("a table was not loaded"))?;
+                let ctx = match &self.cache {
+                    Some(cache) => {
+                        let mut state = around.state.clone();
+                        state.config_mut().set_extension(cache.clone());
+                        SessionContext::new_with_state(state)
+                    }
+                    None => around.ctx.clone(),
+                };
+                Source::Table(Box::new(TableReading {
+                    ctx,
+                    table: pinned.table.clone(),
+                    earlier_head: pinned.earlier_head,
+                    options: self.request.options().with_compactions(self.compactions),
+                }))
             }
-            None => around.ctx.clone(),
         };
-        let reading = Reading {
-            ctx,
-            table: pinned.table,
-            to: self.to.clone(),
-            earlier_head: pinned.earlier_head,
-            options: self.request.options().with_compactions(self.compactions),
-            must_reload: self.must_reload,
-        };
-        Task { target: self.target.clone(), request: self.request.clone(), position, reading }
-    }
-
-    /// Whether snapshots of `table` have expired meanwhile, which explains a missing file.
-    async fn lost_snapshots(&self, around: &Surroundings, table: &LoadedTable) -> bool {
-        self.source.load(&around.state).await.is_ok_and(|now| {
-            table.snapshots().iter().any(|snapshot| now.snapshot(snapshot.snapshot_id).is_none())
-        })
+        let reading =
+            Reading { source, to: self.subject.to.clone(), must_reload: self.must_reload };
+        Ok(Task { target: self.target.clone(), request: self.request.clone(), position, reading })
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::job::{Part, Surroundings};
 use super::moment::Version;
 use super::spec::TableSpec;
+use super::subject::{Loaded, Subject};
 use crate::exec::FollowerCache;
 use crate::feed::ChangeFeed;
 use crate::model::{ChangesOptions, Error, Result};
@@ -13,7 +14,6 @@ use crate::sink::database::position::Position;
 use crate::sink::database::replica::Target;
 use crate::sink::database::write::Written;
 use crate::sink::delivery::{CommitReport, Ending};
-use crate::table::LoadedTable;
 
 /// How long a table counts as busy after a commit.
 const BUSY_FOR: Duration = Duration::from_secs(300);
@@ -72,6 +72,7 @@ pub(super) struct Trouble {
 
 pub(super) struct Member {
     pub spec: TableSpec,
+    pub subject: Subject,
     /// Which of the run's patterns it came from.
     pub pattern: Option<usize>,
     pub state: State,
@@ -80,8 +81,8 @@ pub(super) struct Member {
     /// `None` until it has been read.
     pub position: Option<Option<Position>>,
     /// That of its last job, be it done or failed.
-    pub version: Option<Version>,
-    pub polled: Option<LoadedTable>,
+    pub version: Option<Vec<Version>>,
+    pub polled: Option<Loaded>,
     pub trouble: Option<Trouble>,
     pub has_worked: bool,
     /// How many jobs it has had. A poll from before the last one is stale.
@@ -97,7 +98,9 @@ pub(super) struct Member {
 
 impl Member {
     pub fn new(spec: TableSpec) -> Self {
+        let options = spec.request.options().with_compactions(spec.compactions);
         Member {
+            subject: Subject::new(spec.source.clone(), spec.to.clone(), options),
             spec,
             pattern: None,
             state: State::Due,
@@ -145,12 +148,11 @@ impl Member {
                 ChangeFeed::new(self.spec.source.clone(), ChangesOptions::new()).disk_cache_bytes;
             self.cache = Some(FollowerCache::new(bytes, &around.state.task_ctx()).into());
         }
-        let TableSpec { source, to, compactions, may_adopt, must_reload, .. } = &self.spec;
+        let TableSpec { source, compactions, may_adopt, must_reload, .. } = &self.spec;
         Ok(Part {
-            source: source.clone(),
+            subject: self.subject.clone(),
             target: target.map_err(|error| error.in_table(source.name()))?,
             request: self.spec.full_request()?,
-            to: to.clone(),
             compactions: *compactions,
             may_adopt: *may_adopt,
             must_reload: *must_reload,

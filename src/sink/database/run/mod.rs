@@ -7,6 +7,7 @@ mod member;
 mod moment;
 mod scheduler;
 mod spec;
+mod subject;
 mod survey;
 mod table_sync;
 

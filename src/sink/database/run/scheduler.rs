@@ -17,14 +17,14 @@ use tokio::sync::Semaphore;
 use super::job::{Finished, Job, Outcome, Surroundings, listed};
 use super::listing::{Listing, list, warn_of_leaving};
 use super::member::{Member, State, TableOutcome, Trouble};
-use super::moment::{LOADS_AT_ONCE, Version};
+use super::moment::LOADS_AT_ONCE;
 use super::spec::{ReportFailure, RunSpec};
+use super::subject::Loaded;
 use super::survey::{Survey, groups, survey};
 use crate::catalog::TableSource;
 use crate::model::{Error, FIRST_RETRY_DELAY, Result, default_retries, printable, retry_delays};
 use crate::sink::database::replica::Target;
 use crate::storage::Caches;
-use crate::table::LoadedTable;
 
 /// Tables without a recent commit take turns, so that a thousand cost no more than this many.
 const QUIET_POLLS_PER_ROUND: usize = 200;
@@ -34,7 +34,7 @@ const AGES: Duration = Duration::from_secs(1 << 30);
 
 enum Event {
     Listed { pattern: usize, tables: Result<Vec<TableSource>> },
-    Polled { id: usize, jobs: u64, table: Box<Result<LoadedTable>> },
+    Polled { id: usize, jobs: u64, table: Result<Box<Loaded>> },
     Surveyed(Result<Survey>),
 }
 
@@ -181,11 +181,11 @@ impl Scheduler {
         quiet.truncate(QUIET_POLLS_PER_ROUND);
         for (&id, member) in busy.into_iter().chain(quiet) {
             (member.is_polling, member.last_poll) = (true, Instant::now());
-            let (source, jobs) = (member.spec.source.clone(), member.jobs);
+            let (subject, jobs) = (member.subject.clone(), member.jobs);
             let (around, loads) = (self.around.clone(), self.loads.clone());
             let poll = async move {
                 let _turn = loads.acquire().await;
-                Event::Polled { id, jobs, table: source.load(&around.state).await.into() }
+                Event::Polled { id, jobs, table: subject.load(&around.state).await.map(Box::new) }
             };
             self.questions.push(poll.boxed());
         }
@@ -220,7 +220,7 @@ impl Scheduler {
     fn on_event(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Listed { pattern, tables } => self.on_listed(pattern, tables)?,
-            Event::Polled { id, jobs, table } => self.on_polled(id, jobs, *table),
+            Event::Polled { id, jobs, table } => self.on_polled(id, jobs, table),
             Event::Surveyed(survey) => {
                 self.is_surveying = false;
                 match survey {
@@ -267,15 +267,15 @@ impl Scheduler {
         Ok(())
     }
 
-    fn on_polled(&mut self, id: usize, jobs: u64, table: Result<LoadedTable>) {
+    fn on_polled(&mut self, id: usize, jobs: u64, table: Result<Box<Loaded>>) {
         let Some(member) = self.members.get_mut(&id) else { return };
         member.is_polling = false;
         if member.jobs != jobs || !member.awaits_commit() {
             return;
         }
         match table {
-            Ok(table) if member.version != Some(Version::of(&table, &member.spec.to)) => {
-                (member.state, member.polled) = (State::Due, Some(table));
+            Ok(table) if member.version != Some(table.versions()) => {
+                (member.state, member.polled) = (State::Due, Some(*table));
                 member.last_commit = Some(Instant::now());
             }
             Ok(_) if member.state == State::Current => (member.spec.report_idle)(),

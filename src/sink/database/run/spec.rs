@@ -81,6 +81,9 @@ impl TableSpec {
     pub fn target_name(&self) -> Result<TargetName> {
         let mut name = match &self.into {
             Some(into) => TargetName::parse(into)?,
+            None if self.source.is_unnamed_view() => {
+                return Err(Error::invalid("the replica of a query needs a name"));
+            }
             None => TargetName { schema: None, table: self.source.short_name()? },
         };
         if name.table.to_lowercase().starts_with(POSITIONS) {
@@ -100,7 +103,9 @@ impl TableSpec {
             Bound::Named(branch) => Some(branch.clone()),
             _ => None,
         };
-        Ok(Request { source: self.source.full_name()?, branch, ..self.request.clone() })
+        let source =
+            if self.source.is_view() { "a query".to_owned() } else { self.source.full_name()? };
+        Ok(Request { source, branch, ..self.request.clone() })
     }
 
     pub async fn verify(self, database: &Database, ctx: &SessionContext) -> Result<Verification> {

@@ -11,6 +11,9 @@ mod staged;
 mod statements;
 mod transaction;
 mod unique;
+mod view;
+mod view_state;
 
-pub(super) use reading::Reading;
+pub(super) use reading::{Reading, Source, TableReading};
 pub(super) use transaction::{Setback, Stop, Task, Written, transact};
+pub(super) use view::{ViewReading, events_of};

@@ -8,14 +8,17 @@ use std::pin::pin;
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use futures::future::{BoxFuture, Either, Shared, select};
+use futures::stream::BoxStream;
 use itertools::Itertools;
 use uuid::Uuid;
 
 use super::merge::merge;
-use super::reading::Reading;
+use super::reading::{Reading, Source};
 use super::reload::difference;
 use super::staged::Staged;
-use crate::feed::{FeedEvent, FeedStep};
+use super::view::{ViewEvents, ViewReading, events_of};
+use super::view_state::{StagedState, StoredState, state_table};
+use crate::feed::{Cursor, FeedEvent, FeedStep};
 use crate::model::{Error, Result};
 use crate::sink::database::connection::Connection;
 use crate::sink::database::pool::{Database, IfMissing, Lease};
@@ -23,6 +26,7 @@ use crate::sink::database::position::{Position, Request};
 use crate::sink::database::replica::{
     KEY_REMEDY, Migration, Refusal, ReplicaSchema, Rows, Target, events_with,
 };
+use crate::view::State;
 
 /// A key of this many bytes fits in an index entry, so an error is due to another index.
 const SURELY_FITS: i64 = 2000;
@@ -98,6 +102,8 @@ struct Transaction<'a> {
     /// Taken only once there is something to write.
     connection: Option<Lease>,
     is_locked: bool,
+    /// Of the views that have been read.
+    states: Vec<StagedState>,
 }
 
 /// Brings each replica of `tasks` to its table's version. It can be stopped until it commits.
@@ -106,7 +112,8 @@ pub(crate) async fn transact(
     tasks: &[Task],
     stop: Stop,
 ) -> Result<Vec<Written>, Setback> {
-    let mut transaction = Transaction { database, tasks, connection: None, is_locked: false };
+    let mut transaction =
+        Transaction { database, tasks, connection: None, is_locked: false, states: vec![] };
     let mut outcome = match select(stop, pin!(transaction.write())).await {
         Either::Left(_) => Err(Setback::Stopped),
         Either::Right((outcome, _)) => outcome,
@@ -145,10 +152,13 @@ impl Transaction<'_> {
         if moves.is_empty() && all_changes.is_empty() {
             return Ok(written);
         }
-        let tasks = self.tasks;
+        let (tasks, states) = (self.tasks, std::mem::take(&mut self.states));
         let connection = self.locked().await?;
         for (target, position) in moves {
             position.write(connection, target).await?;
+        }
+        for state in states {
+            state.apply(connection).await?;
         }
         let longest_key =
             all_changes.iter().filter_map(|changes| changes.longest_key.clone()).max();
@@ -196,8 +206,52 @@ impl Transaction<'_> {
     /// `None` if the replica is at the table's version already.
     async fn read(&mut self, at: usize) -> Result<Option<Changes>, Setback> {
         let task = &self.tasks[at];
-        let mut events =
-            task.reading.events(task.position.as_ref().map(|position| &position.cursor));
+        let cursor = task.position.as_ref().map(|position| &position.cursor);
+        match &task.reading.source {
+            Source::Table(table) => self.read_events(at, table.events(&task.reading, cursor)).await,
+            Source::View(view) => {
+                self.read_view(at, view, cursor.filter(|_| !task.reading.must_reload)).await
+            }
+        }
+    }
+
+    /// It reads the state without a lock. If another sync moves that, it moves the position too.
+    async fn read_view(
+        &mut self,
+        at: usize,
+        reading: &ViewReading,
+        cursor: Option<&Cursor>,
+    ) -> Result<Option<Changes>, Setback> {
+        let task = &self.tasks[at];
+        let Some(step) = reading.step(cursor, &task.reading.to).await? else { return Ok(None) };
+        let (layout, table) = (reading.view.state_layout(), state_table(&task.target));
+        let mut stored = StoredState { connection: self.open().await?, table: table.clone() };
+        let is_kept = match layout.as_ref().zip(cursor) {
+            Some((layout, cursor)) => stored.is_at(layout, cursor).await?,
+            None => false,
+        };
+        let state = if is_kept { State::Kept(&mut stored) } else { State::Rebuilt };
+        let found = events_of(&reading.view, &step, state).await;
+        // What looks like damage may be the work of another sync.
+        if found.is_err() && is_kept {
+            self.locked().await?;
+        }
+        let ViewEvents { events, state } = found?;
+        if layout.is_some() || cursor.is_none() {
+            let stored = StoredState { connection: self.open().await?, table };
+            let staged =
+                stored.stage(state, (layout.as_deref(), &step.described.cursor), !is_kept).await?;
+            self.states.push(staged);
+        }
+        self.read_events(at, events).await
+    }
+
+    async fn read_events(
+        &mut self,
+        at: usize,
+        mut events: BoxStream<'static, Result<FeedEvent>>,
+    ) -> Result<Option<Changes>, Setback> {
+        let task = &self.tasks[at];
         let mut changes: Option<Changes> = None;
         while let Some(event) = events.try_next().await? {
             match (event, &mut changes) {
@@ -367,8 +421,10 @@ async fn prepare(
 }
 
 fn migration<'a>(old: &'a Position, new: &'a ReplicaSchema, step: &'a FeedStep) -> Migration<'a> {
-    let is_same_table =
-        old.cursor.table_uuid.is_none() || old.cursor.table_uuid == step.cursor.table_uuid;
+    // A view's ids are only the places of its columns.
+    let is_same_table = old.cursor.view.is_none()
+        && step.cursor.view.is_none()
+        && (old.cursor.table_uuid.is_none() || old.cursor.table_uuid == step.cursor.table_uuid);
     Migration::between(&old.schema, new, step, is_same_table)
 }
 

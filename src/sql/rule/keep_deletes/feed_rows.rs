@@ -59,6 +59,7 @@ impl FeedRows {
         let outputs = layouts.into_iter().cartesian_product([Deletes::Keys, Deletes::Rows]);
         let mut outputs = outputs.map(|((shape, dialect), deletes)| Output {
             columns: vec![],
+            view_columns: None,
             pairing: Pairing::None,
             deletes,
             dialect,

@@ -1,0 +1,109 @@
+//! Finds columns in which no two of a view's rows agree. They may be NULL.
+
+use datafusion::common::{JoinType, ScalarValue};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Expr, Operator, ident};
+use itertools::Itertools;
+
+use super::node::{Name, Node, Op, Scan};
+
+/// Bounds the work for a long chain of joins.
+const MOST_KEYS: usize = 16;
+
+/// The keys of `node`, best first. An empty one says that it has at most one row.
+pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>) -> Vec<Vec<Name>> {
+    let of_input = |at: usize| keys_of(&node.inputs[at], of_scan);
+    let keys = match &node.op {
+        Op::Scan(scan) => Vec::from_iter(of_scan(scan)),
+        Op::Constant(_) | Op::Union | Op::Unnest(..) | Op::Recursive { .. } => vec![],
+        Op::Window(_) | Op::Top(_) => of_input(0),
+        Op::Aggregate(aggregate) => {
+            Vec::from_iter(aggregate.sets.is_none().then(|| aggregate.keys.clone()))
+        }
+        Op::Project(columns) => {
+            let named = |old: &Name| {
+                columns.iter().find(|(_, expr)| *expr == ident(old)).map(|(new, _)| new.clone())
+            };
+            of_input(0).iter().filter_map(|key| key.iter().map(named).collect()).collect()
+        }
+        Op::Filter(predicate) => {
+            let firsts = split_conjunction(predicate)
+                .into_iter()
+                .filter_map(|test| first_in_partition(test, node));
+            firsts.chain(of_input(0)).collect()
+        }
+        Op::Join(join) if matches!(join.kind, JoinType::Inner | JoinType::Left) => {
+            let keys = [of_input(0), of_input(1)];
+            let is_joined =
+                |side: usize, name: &Name| join.on.iter().any(|pair| pair[side] == *name);
+            let matches_once = |side: usize| {
+                keys[side].iter().any(|key| key.iter().all(|name| is_joined(side, name)))
+            };
+            let is_inner = join.kind == JoinType::Inner;
+            let left = keys[0].iter().filter(|_| matches_once(1)).cloned();
+            let right = keys[1].iter().filter(|_| is_inner && matches_once(0)).cloned();
+            let both =
+                keys[0].iter().cartesian_product(&keys[1]).map(|(a, b)| [&a[..], b].concat());
+            let found = left.chain(right).chain(both).collect_vec();
+            // In an inner join, either side's column will do.
+            let twin = |name: &Name| {
+                let pair = join.on.iter().find(|pair| is_inner && pair.contains(name));
+                pair.map_or(name, |pair| &pair[usize::from(pair[0] == *name)]).clone()
+            };
+            let twins = found.iter().map(|key| key.iter().map(twin).collect_vec()).collect_vec();
+            [found, twins].concat()
+        }
+        Op::Join(join) if join.kind == JoinType::Full => vec![],
+        Op::Join(_) => of_input(0),
+    };
+    keys.into_iter().sorted_by_key(Vec::len).take(MOST_KEYS).collect()
+}
+
+/// The partition's columns, if `test` keeps only the row whose `row_number()` is 1.
+fn first_in_partition(test: &Expr, filter: &Node) -> Option<Vec<Name>> {
+    let Expr::BinaryExpr(test) = test else { return None };
+    let is_one = test.right.as_literal() == Some(&ScalarValue::UInt64(Some(1)));
+    let mut name = test
+        .left
+        .try_as_col()
+        .filter(|_| is_one && matches!(test.op, Operator::Eq | Operator::LtEq))?
+        .name
+        .clone();
+    let mut below = &filter.inputs[0];
+    while let Op::Project(columns) = &below.op {
+        name = columns.iter().find(|(own, _)| *own == name)?.1.try_as_col()?.name.clone();
+        below = &below.inputs[0];
+    }
+    let Op::Window(window) = &below.op else { return None };
+    let is_row_number = |call: &Expr| {
+        matches!(call, Expr::Alias(alias) if alias.name == name
+            && matches!(&*alias.expr, Expr::WindowFunction(call) if call.fun.name() == "row_number"))
+    };
+    let is_whole = window.keys.iter().all(|key| filter.has(key));
+    (is_whole && window.by_row.iter().any(is_row_number)).then(|| window.keys.clone())
+}
+
+/// Whether `column` of `node` is a table's required one, and no operator pads it.
+pub(super) fn is_never_null(
+    node: &Node,
+    column: &str,
+    is_required: &dyn Fn(&Scan, &str) -> bool,
+) -> bool {
+    let of = |at: usize, column: &str| {
+        node.inputs[at].has(column) && is_never_null(&node.inputs[at], column, is_required)
+    };
+    match &node.op {
+        Op::Scan(scan) => scan
+            .columns
+            .iter()
+            .any(|(name, field)| name == column && is_required(scan, field.name())),
+        Op::Project(columns) => columns.iter().any(|(name, expr)| {
+            name == column && expr.try_as_col().is_some_and(|own| of(0, &own.name))
+        }),
+        Op::Join(join) if join.kind == JoinType::Inner => of(0, column) || of(1, column),
+        Op::Join(join) => join.kind != JoinType::Full && of(0, column),
+        Op::Aggregate(aggregate) => aggregate.keys.iter().any(|key| key == column) && of(0, column),
+        Op::Filter(_) | Op::Window(_) | Op::Top(_) => of(0, column),
+        Op::Constant(_) | Op::Union | Op::Unnest(..) | Op::Recursive { .. } => false,
+    }
+}

@@ -1,0 +1,11 @@
+//! Turns DataFusion's optimized plan into a tree of repeatable operators.
+
+mod aggregate;
+mod builder;
+mod operators;
+mod refusal;
+mod window;
+
+pub(super) use builder::Builder;
+pub(super) use refusal::check_repeatable;
+pub(crate) use refusal::refused;

@@ -1,0 +1,166 @@
+//! Each operator's change, from those of its inputs.
+//!
+//! The *unchanged* rows of an input are its new ones less its inserts. With its deletes they are its
+//! old rows, so one read at the changed keys gives both, and the operator runs on each.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Scalar, StringArray};
+use arrow::compute::kernels::cmp::eq;
+use arrow::compute::{filter_record_batch, not};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use datafusion::common::JoinType;
+use datafusion::logical_expr::LogicalPlan;
+use futures::TryStreamExt;
+use futures::future::{BoxFuture, try_join, try_join_all};
+
+use super::derivation::{Change, Derivation, both, count};
+use super::lookup::{Lookup, lookups_of};
+use super::rows::{applied, matches_in};
+use super::stages::{Held, no_rows, union};
+use crate::model::{ChangeType, Dialect, Result, Side, Sides, batch_of};
+use crate::view::deep::deep_future;
+use crate::view::node::{Join, Name, Node, Op, Scan};
+
+impl Derivation<'_> {
+    /// `is_read_whole` says that an operator above will want all of its new rows if it changes.
+    pub fn change<'s>(
+        &'s self,
+        node: &'s Node,
+        is_read_whole: bool,
+    ) -> BoxFuture<'s, Result<Change>> {
+        deep_future(async move {
+            let has_moved = node.scans().any(|scan| self.scans.contains_key(&scan.at));
+            if node.scans().next().is_none() {
+                return Change::none(node);
+            }
+            match &node.op {
+                Op::Scan(scan) => self.scan_change(node, scan).await,
+                Op::Recursive { .. } if has_moved => self.both_sides(node).await,
+                Op::Recursive { .. } | Op::Constant(_) => Change::none(node),
+                Op::Project(_) | Op::Filter(_) | Op::Union | Op::Unnest(..) => {
+                    let inputs = try_join_all(
+                        node.inputs.iter().map(|input| self.change(input, is_read_whole)),
+                    );
+                    let inputs: Vec<_> = inputs.await?.into_iter().map(Change::plans).collect();
+                    let on = |side| {
+                        applied(node, inputs.iter().map(|input| input[side].clone()).collect())
+                    };
+                    Sides::try_from_fn(on).map(Change::Planned)
+                }
+                Op::Join(join) => self.join_change(node, join).await,
+                Op::Aggregate(aggregate) => {
+                    let input = self.settled(&node.inputs[0], aggregate.keys.is_empty()).await?;
+                    match aggregate.is_summary {
+                        true => self.summary_change(node, aggregate, input, is_read_whole).await,
+                        false => self.change_by_key(node, &aggregate.keys, input).await,
+                    }
+                }
+                Op::Window(window) => {
+                    let input = self.settled(&node.inputs[0], window.keys.is_empty()).await?;
+                    self.change_by_key(node, &window.keys, input).await
+                }
+                Op::Top(top) => {
+                    self.top_change(node, top, self.settled(&node.inputs[0], true).await?).await
+                }
+            }
+        })
+    }
+
+    async fn settled(&self, node: &Node, is_read_whole: bool) -> Result<Sides<Held>> {
+        self.change(node, is_read_whole).await?.settled(node, self.stages).await
+    }
+
+    /// All of the old rows, and all of the new.
+    pub async fn both_sides(&self, node: &Node) -> Result<Change> {
+        let on = |side| self.rows(node, side, &[]);
+        let (deletes, inserts) = try_join(on(Side::Delete), on(Side::Insert)).await?;
+        Ok(Change::Planned(Sides { deletes, inserts }))
+    }
+
+    /// The rows of `node` that pass `lookups`, and are not among its `change`.
+    async fn unchanged(
+        &self,
+        node: &Node,
+        change: &Sides<Held>,
+        lookups: &[Lookup],
+    ) -> Result<LogicalPlan> {
+        let new = self.rows(node, Side::Insert, lookups).await?;
+        Ok(self.stages.subtract(new, &change.inserts).await?.plan)
+    }
+
+    async fn scan_change(&self, node: &Node, scan: &Scan) -> Result<Change> {
+        let Some(planned) = self.scans.get(&scan.at) else { return Change::none(node) };
+        let label = Arc::new(Field::new("", DataType::Utf8, true));
+        let labelled = node.schema.fields().iter().cloned().chain([label]).collect::<Fields>();
+        let mut batches =
+            self.stages.stream(planned.rows.clone(), &Arc::new(Schema::new(labelled))).await?;
+        let insert =
+            Scalar::new(StringArray::from(vec![ChangeType::Insert.name(Dialect::Iceberg)]));
+        let rows = Sides::from_fn(|_| self.stages.differ.buffer());
+        while let Some(batch) = batches.try_next().await? {
+            let (columns, labels) = batch.columns().split_at(node.schema.fields().len());
+            let is_insert = eq(labels[0].as_string::<i32>(), &insert)?;
+            let batch = batch_of(&node.schema, columns.to_vec(), batch.num_rows())?;
+            rows.deletes.push(filter_record_batch(&batch, &not(&is_insert)?)?).await?;
+            rows.inserts.push(filter_record_batch(&batch, &is_insert)?).await?;
+        }
+        Held::both(rows, &node.schema).await.map(Change::Settled)
+    }
+
+    /// For an operator whose rows of one key follow from its input's rows of that key.
+    async fn change_by_key(
+        &self,
+        node: &Node,
+        keys: &[Name],
+        change: Sides<Held>,
+    ) -> Result<Change> {
+        if count(&change) == 0 {
+            return Change::none(node);
+        }
+        let input = &node.inputs[0];
+        let lookups = lookups_of(&both(&change), keys, input).await?;
+        if lookups.is_empty() {
+            return self.both_sides(node).await;
+        }
+        let unchanged = self.unchanged(input, &change, &lookups).await?;
+        let on = |side| applied(node, vec![with_change(&unchanged, &change, side)?]);
+        Sides::try_from_fn(on).map(Change::Planned)
+    }
+
+    async fn join_change(&self, node: &Node, join: &Join) -> Result<Change> {
+        let changes =
+            try_join(self.settled(&node.inputs[0], false), self.settled(&node.inputs[1], false));
+        let changes = <[_; 2]>::from(changes.await?);
+        let (changes, is_inner) = (&changes, join.kind == JoinType::Inner);
+        // The unchanged rows of the input `at` that have a key of the changes of the inputs `of`.
+        let unchanged = |at: usize, of: &'static [usize]| async move {
+            let changed: Vec<_> =
+                of.iter().flat_map(|at| both(&changes[*at]).map(|rows| (*at, rows))).collect();
+            if changed.iter().all(|(_, rows)| rows.count() == 0) {
+                return no_rows(&node.inputs[at].schema);
+            }
+            let lookups = matches_in(node, join, at, &changed).await?;
+            self.unchanged(&node.inputs[at], &changes[at], &lookups).await
+        };
+        // Outside a full join, a left row's result does not depend on other left rows.
+        let left = unchanged(0, if join.kind == JoinType::Full { &[0, 1] } else { &[1] });
+        let (left, right) =
+            try_join(left, unchanged(1, if is_inner { &[0] } else { &[0, 1] })).await?;
+        let on = |side| {
+            let all_right = with_change(&right, &changes[1], side)?;
+            if !is_inner {
+                return applied(node, vec![with_change(&left, &changes[0], side)?, all_right]);
+            }
+            union([
+                applied(node, vec![changes[0][side].plan.clone(), all_right])?,
+                applied(node, vec![left.clone(), changes[1][side].plan.clone()])?,
+            ])
+        };
+        Sides::try_from_fn(on).map(Change::Planned)
+    }
+}
+
+fn with_change(unchanged: &LogicalPlan, change: &Sides<Held>, side: Side) -> Result<LogicalPlan> {
+    union([unchanged.clone(), change[side].plan.clone()])
+}

@@ -1,0 +1,249 @@
+//! The change of an aggregate whose groups follow from their totals and their changed rows.
+//!
+//! One side is *known*: the old from stored state, or else the new from the tables. The other is the
+//! known side less the rows that leave it, plus those that enter. Only where a group's least or
+//! greatest value leaves must the input be read.
+
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::{DataType, Field, Fields, Int64Type, Schema};
+use datafusion::common::{JoinType, NullEquality};
+use datafusion::functions_aggregate::expr_fn::sum;
+use datafusion::logical_expr::{Expr, LogicalPlan, Operator, binary_expr, cast, ident, lit, when};
+use futures::TryStreamExt;
+use itertools::Itertools;
+
+use super::derivation::{Change, Derivation, both, count};
+use super::lookup::{Lookup, lookups_of, narrowed};
+use super::rows::applied;
+use super::stages::{Held, is_empty, no_rows, union};
+use super::state::{StateChange, damaged, decode, keys_in};
+use crate::model::{Result, Side, Sides};
+use crate::view::function::exact_sum;
+use crate::view::node::{Aggregate, Join, Node, TotalKind, aggregate, filter, kept, project};
+
+/// -1 for totals that leave, 0 for the known ones and 1 for those that enter.
+const ROLE: &str = "role";
+/// Whether a group has lost an extreme.
+const IS_LOST: &str = "is_lost";
+/// Keys that each stand for this many changed rows are likely to be all that there are.
+const ROWS_PER_COARSE_KEY: usize = 50;
+
+impl Derivation<'_> {
+    pub async fn summary_change(
+        &self,
+        node: &Node,
+        summary: &Aggregate,
+        input: Sides<Held>,
+        is_read_whole: bool,
+    ) -> Result<Change> {
+        let change = match count(&input) {
+            0 => Change::none(node)?,
+            _ => self.changed_groups(node, summary, input, is_read_whole).await?,
+        };
+        let change = change.settled(node, self.stages).await?;
+        self.summaries.lock().entry(node.id).or_default().change = Some(change.clone());
+        Ok(Change::Settled(change))
+    }
+
+    async fn changed_groups(
+        &self,
+        node: &Node,
+        summary: &Aggregate,
+        input: Sides<Held>,
+        is_read_whole: bool,
+    ) -> Result<Change> {
+        let totals_of = |side: Side| match input[side].count() {
+            0 => no_rows(&node.schema),
+            _ => summary.over(input[side].plan.clone()),
+        };
+        let totals = self.stages.fill_both(Sides::try_from_fn(totals_of)?, &node.schema).await?;
+        let totals = Held::both(totals, &node.schema).await?;
+        let Some(stored) = &self.stored else {
+            let lookups = lookups_of(&both(&totals), &summary.keys, node).await?;
+            let new = self.new_groups(node, &lookups, count(&input), is_read_whole).await?;
+            let old = self.other_side(node, summary, &new, Side::Insert, &totals).await?;
+            return Ok(Change::Planned(Sides { deletes: old, inserts: new.plan }));
+        };
+        let key_width = summary.keys.len();
+        let touched = keys_in(both(&totals), key_width).await?;
+        let values = stored.lock().await.read(node.id, Some(&touched)).await?;
+        let old = decode(&values, &node.schema, self.stages).await?;
+        let new = self.other_side(node, summary, &old, Side::Delete, &totals).await?;
+        let new = self.stages.hold(new, &node.schema).await?;
+        let change = Sides { deletes: old.plan, inserts: new.plan.clone() };
+        self.state_changes.lock().push(StateChange {
+            part: node.id,
+            key_width,
+            rows: new,
+            touched,
+        });
+        Ok(Change::Planned(change))
+    }
+
+    /// The new groups that pass `lookups`, which come from `changed` rows.
+    async fn new_groups(
+        &self,
+        node: &Node,
+        lookups: &[Lookup],
+        changed: usize,
+        is_read_whole: bool,
+    ) -> Result<Held> {
+        let groups = match self.whole_summary(node, Side::Insert, false).await? {
+            Some(whole) => whole.plan,
+            None if is_read_whole || lookups.is_empty() => self.hold_whole(node).await?.plan,
+            None => {
+                // Testing each row for such keys would cost more than it saves.
+                let is_coarse = |keys: usize| keys * ROWS_PER_COARSE_KEY <= changed;
+                let hinted = lookups
+                    .iter()
+                    .map(|lookup| lookup.clone().with_hint(lookup.count().is_some_and(is_coarse)));
+                applied(
+                    node,
+                    vec![self.rows(&node.inputs[0], Side::Insert, &hinted.collect_vec()).await?],
+                )?
+            }
+        };
+        self.stages.hold(narrowed(groups, lookups)?, &node.schema).await
+    }
+
+    /// Computes all of the summary's new groups, and keeps them for whatever reads it.
+    pub async fn hold_whole(&self, node: &Node) -> Result<Held> {
+        let groups = applied(node, vec![self.rows(&node.inputs[0], Side::Insert, &[]).await?])?;
+        let whole = self.stages.hold(groups, &node.schema).await?;
+        self.summaries.lock().entry(node.id).or_default().whole.inserts = Some(whole.clone());
+        Ok(whole)
+    }
+
+    /// All of the summary's groups on `side`, if they can be had without reading its input.
+    pub async fn whole_summary(
+        &self,
+        node: &Node,
+        side: Side,
+        may_read_state: bool,
+    ) -> Result<Option<Held>> {
+        let mut known = self.summaries.lock().get(&node.id).cloned().unwrap_or_default();
+        let Some(change) = known.change.as_ref().filter(|_| known.whole[side].is_none()) else {
+            return Ok(known.whole.take(side));
+        };
+        if let Some(stored) =
+            self.stored.as_ref().filter(|_| may_read_state && known.whole.deletes.is_none())
+        {
+            let values = stored.lock().await.read(node.id, None).await?;
+            known.whole.deletes = Some(decode(&values, &node.schema, self.stages).await?);
+        }
+        if let (None, Some(other)) = (&known.whole[side], &known.whole[side.other()]) {
+            let all = union([other.plan.clone(), change[side].plan.clone()])?;
+            known.whole[side] = Some(self.stages.subtract(all, &change[side.other()]).await?);
+        }
+        self.summaries.lock().insert(node.id, known.clone());
+        Ok(known.whole.take(side))
+    }
+
+    /// The groups of `known` on the other side than `side`, given the `totals` of the changed rows.
+    async fn other_side(
+        &self,
+        node: &Node,
+        summary: &Aggregate,
+        known: &Held,
+        side: Side,
+        totals: &Sides<Held>,
+    ) -> Result<LogicalPlan> {
+        let flag = Arc::new(Field::new(IS_LOST, DataType::Boolean, true));
+        let flagged = Arc::new(Schema::new(
+            node.schema.fields().iter().cloned().chain([flag]).collect::<Fields>(),
+        ));
+        let groups = merged(node, summary, [&totals[side], known, &totals[side.other()]])?;
+        let groups = self.stages.hold(groups, &flagged).await?;
+
+        let (mut batches, mut has_lost) = (groups.rows.read().await, false);
+        while let Some(batch) = batches.try_next().await? {
+            let rows = batch.column(summary.keys.len()).as_primitive::<Int64Type>();
+            if rows.values().iter().any(|count| *count < 0) {
+                return Err(damaged());
+            }
+            has_lost |= batch.column(node.schema.fields().len()).as_boolean().true_count() > 0;
+        }
+        // Without keys, there is a row even for no rows.
+        let exists = ident(&summary.totals[0].name).gt_eq(lit(i64::from(!summary.keys.is_empty())));
+        let those = |test: Expr| {
+            project(filter(groups.plan.clone(), exists.clone().and(test))?, node.names().map(kept))
+        };
+        let whole = those(!ident(IS_LOST))?;
+        if !has_lost {
+            return Ok(whole);
+        }
+        let lost = self.stages.hold(those(ident(IS_LOST))?, &node.schema).await?;
+        union([whole, self.groups_again(node, summary, &lost, side.other()).await?])
+    }
+
+    /// The `groups` on `side`, from their rows.
+    async fn groups_again(
+        &self,
+        node: &Node,
+        summary: &Aggregate,
+        groups: &Held,
+        side: Side,
+    ) -> Result<LogicalPlan> {
+        if groups.count() == 0 {
+            return no_rows(&node.schema);
+        }
+        let lookups = lookups_of(&[groups], &summary.keys, node).await?;
+        let found = applied(node, vec![self.rows(&node.inputs[0], side, &lookups).await?])?;
+        if summary.keys.is_empty() {
+            return Ok(found);
+        }
+        let on =
+            summary.keys.iter().map(|key| [key.clone(), format!("{key} sought")]).collect_vec();
+        let sought =
+            project(groups.plan.clone(), on.iter().map(|[key, name]| (name.clone(), ident(key))))?;
+        let (kind, null_equality) = (JoinType::LeftSemi, NullEquality::NullEqualsNull);
+        Join { kind, on, filter: None, null_equality, is_null_aware: false, mark: String::new() }
+            .over(found, sought)
+    }
+}
+
+/// One row for each group of the totals that leave, the known ones and those that enter.
+fn merged(node: &Node, summary: &Aggregate, parts: [&Held; 3]) -> Result<LogicalPlan> {
+    let with_role = |(part, role): (&Held, i64)| {
+        project(part.plan.clone(), node.names().map(kept).chain([(ROLE.to_owned(), lit(role))]))
+    };
+    let parts = parts.into_iter().zip(-1..).filter(|(part, _)| !is_empty(&part.plan));
+    let all = union(parts.map(with_role).collect::<Result<Vec<_>>>()?)?;
+    let role = |op| binary_expr(ident(ROLE), op, lit(0_i64));
+    let (mut calls, mut columns, mut is_lost) =
+        (vec![], summary.keys.iter().map(kept).collect_vec(), lit(false));
+    for total in &summary.totals {
+        let (name, value) = (&total.name, ident(&total.name));
+        let call = match total.kind {
+            TotalKind::Count | TotalKind::Sum => {
+                sum(when(role(Operator::Lt), -value.clone()).otherwise(value)?)
+            }
+            TotalKind::ExactSum => {
+                exact_sum(vec![value, when(role(Operator::Lt), lit(-1_i64)).otherwise(lit(1_i64))?])
+            }
+            TotalKind::Least | TotalKind::Greatest => {
+                let among = |op| {
+                    Ok::<_, datafusion::error::DataFusionError>(
+                        total.kind.of(when(role(op), value.clone()).end()?),
+                    )
+                };
+                let (leaving, entering) = (format!("{name} leaving"), format!("{name} entering"));
+                calls.extend([
+                    among(Operator::Lt)?.alias(&leaving),
+                    among(Operator::Gt)?.alias(&entering),
+                ]);
+                let is_not_replaced =
+                    binary_expr(ident(entering), Operator::IsDistinctFrom, value.clone());
+                is_lost =
+                    is_lost.or(ident(leaving).eq(value.clone()).is_true().and(is_not_replaced));
+                among(Operator::GtEq)?
+            }
+        };
+        calls.push(call.alias(name));
+        columns.push((name.clone(), cast(ident(name), node.type_of(name)?.clone())));
+    }
+    columns.push((IS_LOST.to_owned(), is_lost));
+    project(aggregate(all, &summary.keys, calls)?, columns)
+}
