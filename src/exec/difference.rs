@@ -8,7 +8,7 @@ use datafusion::execution::TaskContext;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
-use super::compare::{Changes, RowLayout, cancel};
+use super::compare::{Changes, ComparedColumns, cancel};
 use super::emit::{Emitter, Labeller, StepItem, StepStream};
 use super::runtime::{Cores, Resources, SpillBuffer, SpillBuffers};
 use super::step::cancel_and_pair;
@@ -39,14 +39,15 @@ impl Differ {
             return Ok(rows);
         }
         let left = SpillBuffers::sides(&self.0);
-        cancel(&self.0, &RowLayout { width, has_row_id: false, key: None }, rows, &left).await?;
+        cancel(&self.0, &ComparedColumns { width, has_row_id: false, key: None }, rows, &left)
+            .await?;
         Ok(left)
     }
 
     /// The output of `query`, in apply order, for a step that lost and gained `rows`.
     pub fn step(&self, query: &Query, commit: Commit, rows: Sides<SpillBuffer>) -> Result<Batches> {
         let (emit, resources) = (self.emitter(query, commit)?, self.0.clone());
-        let layout = RowLayout::of(&query.output)?;
+        let layout = ComparedColumns::of(&query.output)?;
         let changes = Changes::new(&resources, query.output.shape == Shape::Events);
         let sides: BoxStream<Result<StepStream>> = Box::pin(try_stream! {
             cancel_and_pair(&resources, &layout, rows, &changes).await?;

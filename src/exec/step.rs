@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use tracing::Instrument;
 
-use super::compare::{Changes, RowLayout, cancel, pair};
+use super::compare::{Changes, ComparedColumns, cancel, pair};
 use super::emit::{Emitter, Labeller, StepItem, StepStream};
 use super::runtime::{Resources, SpillBuffer, SpillBuffers};
 use super::source::{Candidates, RowSource, StepSource, fetch_footers_ahead, read_key_deletes};
@@ -61,7 +61,7 @@ fn run_step(step: StepSource, emit: Emitter) -> BoxStream<'static, Result<StepSt
 /// Cancels the equal `rows`, and moves the others to `changes`, paired if they pair.
 pub(super) async fn cancel_and_pair(
     resources: &Resources,
-    layout: &RowLayout,
+    layout: &ComparedColumns,
     rows: Sides<SpillBuffer>,
     changes: &Changes,
 ) -> Result<()> {
@@ -76,7 +76,7 @@ pub(super) async fn cancel_and_pair(
 /// Gives each of `buckets` a core, or a lone one all of them.
 async fn settle_all(
     resources: &Resources,
-    layout: &RowLayout,
+    layout: &ComparedColumns,
     buckets: &[Sides<SpillBuffer>],
     changes: &Changes,
 ) -> Result<()> {

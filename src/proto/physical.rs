@@ -72,7 +72,7 @@ const WORKAROUND: &[u8] = b"\0iceberg-changes-workaround";
 #[derive(Serialize, Deserialize)]
 struct Operator<J> {
     spec: J,
-    watch: Vec<Bytes>,
+    filter_option: Vec<Bytes>,
     conjuncts: Vec<(Bytes, Rule)>,
     kind: OperatorKind,
 }
@@ -84,11 +84,11 @@ enum OperatorKind {
 }
 
 fn encode(spec: &ExecSpec, kind: OperatorKind, buffer: &mut Vec<u8>) -> Result<()> {
-    let Filters { watch, conjuncts } = &spec.query.filters;
+    let Filters { filter_option, conjuncts } = &spec.query.filters;
     let conjuncts = conjuncts.iter().map(|c| encode_expr(&c.expr).map(|expr| (expr, c.rule)));
-    let (watch, conjuncts) =
-        (watch.iter().map(encode_expr).try_collect()?, conjuncts.try_collect()?);
-    seal(&Operator { spec, watch, conjuncts, kind }, buffer)
+    let (filter_option, conjuncts) =
+        (filter_option.iter().map(encode_expr).try_collect()?, conjuncts.try_collect()?);
+    seal(&Operator { spec, filter_option, conjuncts, kind }, buffer)
 }
 
 fn decode(
@@ -96,12 +96,12 @@ fn decode(
     inputs: &[Arc<dyn ExecutionPlan>],
     context: &TaskContext,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let Operator { mut spec, watch, conjuncts, kind } = operator;
+    let Operator { mut spec, filter_option, conjuncts, kind } = operator;
     let conjunct = |(expr, rule): (Bytes, Rule)| {
         decode_expr(&expr, context).map(|expr| Conjunct { expr, rule })
     };
     spec.query.filters = Filters {
-        watch: watch.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
+        filter_option: filter_option.iter().map(|expr| decode_expr(expr, context)).try_collect()?,
         conjuncts: conjuncts.into_iter().map(conjunct).try_collect()?,
     };
     spec.query.props.config_options = Some(context.session_config().options().clone());

@@ -36,7 +36,7 @@ pub(crate) struct BoundFeed {
     uuid: Option<String>,
     pub output: Output,
     pub schema: SchemaRef,
-    watch: Vec<Expr>,
+    filter_option: Vec<Expr>,
     /// Equal for two feeds only if they have the same rows.
     pub name: String,
 }
@@ -76,7 +76,8 @@ impl BoundFeed {
         let mut feed = Self::new(source, table, bounds, options, schema_id, window.schema_id)?;
         if let Some(text) = &feed.options.filter {
             let visible = visible(&feed.options, &feed.table_schema)?;
-            feed.watch = parse_filter(session, text, &arrow_schema(visible.as_struct().fields()))?;
+            feed.filter_option =
+                parse_filter(session, text, &arrow_schema(visible.as_struct().fields()))?;
         }
         Ok((feed, window))
     }
@@ -154,7 +155,7 @@ impl BoundFeed {
             uuid: table.uuid().map(str::to_owned),
             schema: output.schema(),
             is_schema_chosen: chosen_schema.is_some(),
-            watch: vec![],
+            filter_option: vec![],
             #[cfg(feature = "proto")]
             files: table.files.clone(),
             source,
@@ -188,7 +189,7 @@ impl BoundFeed {
             uuid: None,
             schema: output.schema(),
             is_schema_chosen: true,
-            watch: vec![],
+            filter_option: vec![],
             #[cfg(feature = "proto")]
             files: crate::storage::Files::new(
                 crate::storage::Backend::Stores(
@@ -233,7 +234,8 @@ impl BoundFeed {
         let table_schema = arrow_schema(&table_columns);
         // The policy comes first, so that no expression of the reader's meets a hidden row.
         let policy = self.options.policy.iter().flat_map(|policy| &policy.rows);
-        let watch = policy.chain(&self.watch).map(|expr| prepare(session, expr, &table_schema));
+        let filter_option =
+            policy.chain(&self.filter_option).map(|expr| prepare(session, expr, &table_schema));
         let conjuncts = conjuncts.iter().map(|Conjunct { expr, rule }| {
             let expr = prepare(session, expr, &self.schema)?;
             let expr = match rule {
@@ -250,7 +252,10 @@ impl BoundFeed {
                 .unwrap_or_else(|| (0..self.schema.fields().len()).collect()),
             limit,
             is_restricted: self.options.policy.is_some(),
-            filters: Filters { watch: watch.try_collect()?, conjuncts: conjuncts.try_collect()? },
+            filters: Filters {
+                filter_option: filter_option.try_collect()?,
+                conjuncts: conjuncts.try_collect()?,
+            },
             props: session.execution_props().clone(),
         })
     }
@@ -269,7 +274,7 @@ impl BoundFeed {
         self.check_uuid(table.uuid())?;
         let columns = self.table_schema.as_struct();
         let filtered = self
-            .watch
+            .filter_option
             .iter()
             .flat_map(Expr::column_refs)
             .filter_map(|column| columns.field_by_name(&column.name));
@@ -309,7 +314,7 @@ impl BoundFeed {
     /// The ids of the fields that the options name.
     pub fn named_fields(&self) -> Result<Vec<i32>> {
         let mut named = Vec::new();
-        for expr in &self.watch {
+        for expr in &self.filter_option {
             for (column, keys) in fields_read(expr)?.iter().filter_map(field_path) {
                 let mut name = column.name.clone();
                 named.extend(self.table_schema.field_id_by_name(&name));

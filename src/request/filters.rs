@@ -47,7 +47,7 @@ pub(crate) struct Conjunct {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Filters {
     /// The conjuncts of the `filter` option, on the table's columns.
-    pub watch: Vec<Expr>,
+    pub filter_option: Vec<Expr>,
     pub conjuncts: Vec<Conjunct>,
 }
 

@@ -60,11 +60,12 @@ impl Query {
     }
 
     fn test(&self, conjuncts: Vec<&Conjunct>, side: Side) -> PruningPredicate {
-        let watch = self.filters.watch.iter().map(|expr| to_test(expr, &self.table_columns));
+        let filter_option =
+            self.filters.filter_option.iter().map(|expr| to_test(expr, &self.table_columns));
         let conjuncts = conjuncts
             .into_iter()
             .map(|c| to_test(&c.expr, &self.table_columns).keeping(c.rule.on(side)));
-        PruningPredicate::And(watch.chain(conjuncts).collect())
+        PruningPredicate::And(filter_option.chain(conjuncts).collect())
     }
 
     /// What a row must pass to be worth comparing.
@@ -78,7 +79,7 @@ impl Query {
     }
 
     pub fn pushdown(&self, wanted: Vec<Sides<bool>>) -> Pushdown {
-        let watch = self.filters.watch.iter().filter_map(|expr| {
+        let filter_option = self.filters.filter_option.iter().filter_map(|expr| {
             Some((
                 Self::table_fields(expr, &self.table_columns)?,
                 to_test(expr, &self.table_columns),
@@ -92,7 +93,7 @@ impl Query {
             columns: self.table_columns.clone(),
             both_sides: self.both_sides_test(),
             one_side: Sides::from_fn(|side| self.one_side_test(side)),
-            key_only: watch.chain(conjuncts).collect(),
+            key_only: filter_option.chain(conjuncts).collect(),
             wanted,
         }
     }

@@ -4,7 +4,7 @@
 use arrow::array::RecordBatch;
 
 use super::grace_hash::{MAX_FANOUT, table_budget};
-use super::keys::{Key, RowLayout};
+use super::keys::{ComparedColumns, Key};
 use crate::exec::runtime::{Resources, Scatter, SpillBuffer, SpillBuffers};
 use crate::model::{Result, Side, Sides};
 
@@ -19,7 +19,7 @@ pub(crate) struct Buckets {
 
 impl Buckets {
     /// Enough buckets for about `bytes` of rows.
-    pub fn new(resources: &Resources, layout: &RowLayout, bytes: usize) -> Self {
+    pub fn new(resources: &Resources, layout: &ComparedColumns, bytes: usize) -> Self {
         // Equal rows may have different ids, and rows of one id differ: no one key joins both.
         let most = if layout.has_row_id { 1 } else { MAX_FANOUT };
         let count = (2 * bytes).div_ceil(table_budget(resources)).clamp(1, most);

@@ -12,14 +12,14 @@ use datafusion::physical_plan::metrics::Count;
 use futures::TryStreamExt;
 
 use super::grace_hash::{Matching, Sets, Table, match_all};
-use super::keys::{Key, RowLayout};
+use super::keys::{ComparedColumns, Key};
 use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers};
 use crate::model::{Result, Side, Sides};
 
 /// Moves `rows` to `left`, less those that are equal on both sides.
 pub(crate) async fn cancel(
     resources: &Resources,
-    layout: &RowLayout,
+    layout: &ComparedColumns,
     mut rows: Sides<SpillBuffer>,
     left: &Sides<SpillBuffer>,
 ) -> Result<()> {

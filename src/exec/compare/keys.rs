@@ -19,7 +19,7 @@ use crate::model::{Error, Output, Pairing, Result, path_to_field};
 
 /// The columns of rows that are compared: the output's, then their id if they pair by it.
 #[derive(Clone)]
-pub(crate) struct RowLayout {
+pub(crate) struct ComparedColumns {
     /// How many columns hold values.
     pub width: usize,
     pub has_row_id: bool,
@@ -27,7 +27,7 @@ pub(crate) struct RowLayout {
     pub key: Option<Key>,
 }
 
-impl RowLayout {
+impl ComparedColumns {
     pub fn of(output: &Output) -> Result<Self> {
         let width = output.columns.len();
         let key = match &output.pairing {

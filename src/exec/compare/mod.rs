@@ -24,5 +24,5 @@ pub(super) use cancel::cancel;
 pub(super) use difference_sketch::{Imbalance, Sketch};
 pub(super) use grace_hash::{Built, Matching, Sets, Table, build, match_all};
 pub(super) use key_table::KeyTable;
-pub(super) use keys::{Key, RowLayout};
+pub(super) use keys::{ComparedColumns, Key};
 pub(super) use pair::{Changes, pair};

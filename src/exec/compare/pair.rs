@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use itertools::Itertools;
 
 use super::grace_hash::{Matching, Sets, Table, match_all};
-use super::keys::{Key, RowLayout};
+use super::keys::{ComparedColumns, Key};
 use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers};
 use crate::model::{Result, Side, Sides, batch_of};
 
@@ -37,7 +37,7 @@ impl Changes {
 /// Moves `rows` to `changes`, paired by `key`.
 pub(crate) async fn pair(
     resources: &Resources,
-    layout: &RowLayout,
+    layout: &ComparedColumns,
     key: &Key,
     rows: Sides<SpillBuffer>,
     changes: &Changes,

@@ -7,7 +7,7 @@ use arrow::datatypes::Int64Type;
 use futures::TryStreamExt;
 use itertools::Itertools;
 
-use super::keys::{Key, RowLayout};
+use super::keys::{ComparedColumns, Key};
 use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers};
 use crate::model::Sides;
 
@@ -39,6 +39,6 @@ pub async fn contents(buffer: &SpillBuffer) -> String {
     text(&buffer.read().await.try_collect::<Vec<_>>().await.unwrap())
 }
 
-pub fn keyed_by_id() -> RowLayout {
-    RowLayout { width: 2, key: Some(Key::columns([0])), has_row_id: false }
+pub fn keyed_by_id() -> ComparedColumns {
+    ComparedColumns { width: 2, key: Some(Key::columns([0])), has_row_id: false }
 }

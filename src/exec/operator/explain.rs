@@ -46,7 +46,7 @@ pub(super) fn decisions(query: &Query, plan: &DeltaPlan) -> Vec<(String, String)
         ("compared_groups", steps_of(Strategy::Compare)),
         ("equality_runs", count(plan.equality_runs.len())),
         ("pair_by", pairing),
-        ("filter", list(filters.watch.iter().map(ToString::to_string).collect())),
+        ("filter", list(filters.filter_option.iter().map(ToString::to_string).collect())),
         ("where_keeping_deletes", conjuncts(Rule::KeepDeletes)),
         ("where", conjuncts(Rule::Plain)),
         ("projection", Some(format!("[{projection}]"))),

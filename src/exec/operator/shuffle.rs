@@ -30,7 +30,7 @@ use super::changes::ChangesExec;
 use super::exec_spec::{ExecSpec, Role};
 use super::output_stream::output_stream;
 use super::shuffled_rows::{tag, tagged};
-use crate::exec::compare::{Changes, RowLayout, cancel, pair};
+use crate::exec::compare::{Changes, ComparedColumns, cancel, pair};
 use crate::exec::emit::{Emitter, Labeller, StepStream};
 use crate::exec::runtime::{Cores, Resources, SpillBuffer, SpillBuffers};
 use crate::exec::step::cancel_and_pair;
@@ -119,7 +119,7 @@ fn round(
 ) -> BoxStream<'static, Result<StepStream>> {
     Box::pin(try_stream! {
         let (output, labeller) = (&spec.query.output, Arc::new(Labeller::new(&spec.query)?));
-        let layout = RowLayout::of(output)?;
+        let layout = ComparedColumns::of(output)?;
         for (commit, rows) in spec.commits.iter().zip(receive(&spec, &resources, input).await?) {
             if spec.role == Role::Cancel {
                 let left = SpillBuffers::sides(&resources);

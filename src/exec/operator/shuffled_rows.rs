@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 use super::exec_spec::{ExecSpec, Role, tagged_schema};
-use crate::exec::compare::RowLayout;
+use crate::exec::compare::ComparedColumns;
 use crate::exec::emit::{StepItem, StepStream};
 use crate::exec::source::{Candidates, StepSource};
 use crate::format::Batches;
@@ -28,7 +28,7 @@ pub(super) fn tagged(
     side: Side,
     rows: Batches,
 ) -> Result<StepStream> {
-    let layout = RowLayout::of(&spec.query.output)?;
+    let layout = ComparedColumns::of(&spec.query.output)?;
     let by_values = layout.has_row_id && spec.role == Role::Read;
     let key = layout.key.clone().filter(|_| !by_values).unwrap_or_else(|| layout.values());
     let schema = tagged_schema(&spec.query);

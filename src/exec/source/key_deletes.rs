@@ -29,11 +29,11 @@ pub(crate) fn read_key_deletes(source: &RowSource, file: &Arc<ContentFile>) -> R
 
     let is_in_key = |name: &&str| selection.schema.index_of(name).is_ok();
     let judging =
-        query.filters.watch.iter().filter(|expr| column_names(expr).iter().all(is_in_key));
+        query.filters.filter_option.iter().filter(|expr| column_names(expr).iter().all(is_in_key));
     let judging: Vec<_> = judging
         .map(|expr| Predicate::compile(expr, &selection.schema, &query.props))
         .try_collect()?;
-    let is_unjudged = judging.len() < query.filters.watch.len();
+    let is_unjudged = judging.len() < query.filters.filter_option.len();
     let batches = source.reader.scan(file.clone(), RowSet::all(), Arc::new(selection));
     let filter = move |batch: Result<_>| {
         judging.iter().try_fold(batch?, |batch, predicate| predicate.filter(&batch, Keep::IfTrue))

@@ -45,26 +45,26 @@ impl ReadSpec {
         };
         fields.extend(last);
         let kept = (0..fields.len()).collect();
-        let watched = query.filters.watch.iter().flat_map(column_names).collect_vec();
+        let watched = query.filters.filter_option.iter().flat_map(column_names).collect_vec();
         let is_missing =
             |column: &&NestedFieldRef| watched.contains(&&*column.name) && !fields.contains(column);
         fields.extend(query.table_columns.iter().filter(is_missing).cloned().collect_vec());
 
-        let watch = query.filters.watch.iter().map(|expr| (expr, Keep::IfTrue));
+        let filter_option = query.filters.filter_option.iter().map(|expr| (expr, Keep::IfTrue));
         let early = query
             .before_comparing()
             .filter(|c| purpose == Purpose::Compared && cannot_fail(&c.expr, &query.table_columns))
             .map(|c| (&c.expr, c.rule.on(Side::Delete)));
         let schema = arrow_schema(&fields);
         let compile = |(expr, keep)| Ok((Predicate::compile(expr, &schema, &query.props)?, keep));
-        let predicates = watch.clone().chain(early).map(compile).collect::<Result<_>>()?;
+        let predicates = filter_option.clone().chain(early).map(compile).collect::<Result<_>>()?;
         let selection = Selection::new(fields).with_test(test);
         let narrowing = match purpose {
             Purpose::Streamed(side) => {
                 let conjuncts = query.on_table().map(|(c, _)| (&c.expr, c.rule.on(side)));
                 Narrowing::new(
                     &selection,
-                    watch.chain(conjuncts).map(compile).collect::<Result<_>>()?,
+                    filter_option.chain(conjuncts).map(compile).collect::<Result<_>>()?,
                 )
             }
             Purpose::Compared => None,

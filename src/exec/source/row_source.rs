@@ -12,7 +12,7 @@ use super::follower_cache::{FollowerCache, Keeper};
 use super::narrow::Narrowing;
 use super::position_deletes::PositionDeletes;
 use super::read_spec::{Purpose, ReadSpec};
-use crate::exec::compare::{Key, RowLayout};
+use crate::exec::compare::{ComparedColumns, Key};
 use crate::exec::runtime::Resources;
 use crate::format::{Batches, FileReader, RowSet};
 use crate::model::{ColumnBounds, Result, Side, Sides};
@@ -61,7 +61,7 @@ pub(super) struct BoundedRows {
 
 pub(crate) struct RowSource {
     pub query: Query,
-    pub layout: RowLayout,
+    pub layout: ComparedColumns,
     pub resources: Resources,
     pub(super) reader: FileReader,
     pub(super) position_deletes: PositionDeletes,
@@ -84,7 +84,7 @@ impl RowSource {
         let positions = follower_cache.as_ref().map_or(positions, |cache| cache.positions.clone());
         let spec = |purpose| ReadSpec::new(&query, purpose).map(Arc::new);
         Ok(Self {
-            layout: RowLayout::of(&query.output)?,
+            layout: ComparedColumns::of(&query.output)?,
             position_deletes: PositionDeletes::new(reader.clone(), positions),
             streamed: Sides::try_from_fn(|side| spec(Purpose::Streamed(side)))?,
             compared: spec(Purpose::Compared)?,

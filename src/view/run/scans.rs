@@ -66,9 +66,12 @@ impl PlannedScan {
         for lookup in lookups {
             let field = scan.columns.iter().find(|(name, _)| *name == lookup.column);
             let (_, field) = field.ok_or_else(|| Error::bug("a lookup is of no column"))?;
-            query.filters.watch.push(lookup.predicate(ident(field.name()), view.is_distributed)?);
+            query
+                .filters
+                .filter_option
+                .push(lookup.predicate(ident(field.name()), view.is_distributed)?);
         }
-        query.filters.watch.extend(scan.filters.iter().cloned());
+        query.filters.filter_option.extend(scan.filters.iter().cloned());
 
         let window = feed.window(&view.table_of(scan).loaded).await?;
         let context = view.state.task_ctx();
