@@ -15,6 +15,7 @@ pub(in crate::catalog) struct Settings {
 }
 
 impl Settings {
+    #[cfg(any(feature = "rest-catalog", feature = "sql-catalog", feature = "hive-catalog"))]
     pub fn required(&self, key: &str) -> Result<&str> {
         self.properties
             .get(key)
