@@ -297,6 +297,13 @@ async fn leaf_expressions() {
 }
 
 #[tokio::test]
+async fn ungrouped_aggregates() {
+    let totals = "SELECT count(*) AS n FROM big";
+    let none = format!("SELECT count(*) FROM ({totals}) WHERE (SELECT max(id) FROM few) = 0");
+    check([(&none, Some("0"))]).await;
+}
+
+#[tokio::test]
 async fn map_keys() {
     let count = |operator| {
         format!(

@@ -12,14 +12,18 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::mend::Scope;
+use super::ungrouped_aggregates::is_filter_above_one;
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
-/// `rule`, which if it is one of the two leaves the queries in `scope` alone.
+/// `rule`, turned off where it would harm the queries in `scope`.
 pub(crate) fn wrap_optimizer_rule(rule: Rule, scope: Scope) -> Rule {
     match rule.name() {
         "extract_leaf_expressions" | "push_down_leaf_projections" => {
-            Arc::new(TurnedOff { rule, scope })
+            Arc::new(TurnedOff { rule, scope, only_at: None })
+        }
+        "push_down_filter" => {
+            Arc::new(TurnedOff { rule, scope, only_at: Some(is_filter_above_one) })
         }
         _ => rule,
     }
@@ -29,6 +33,8 @@ pub(crate) fn wrap_optimizer_rule(rule: Rule, scope: Scope) -> Rule {
 struct TurnedOff {
     rule: Rule,
     scope: Scope,
+    /// The nodes that it leaves alone, if not all.
+    only_at: Option<fn(&LogicalPlan) -> bool>,
 }
 
 impl OptimizerRule for TurnedOff {
@@ -41,9 +47,13 @@ impl OptimizerRule for TurnedOff {
         plan: LogicalPlan,
         config: &dyn OptimizerConfig,
     ) -> Result<Transformed<LogicalPlan>> {
-        let rewrite = |plan| self.rule.rewrite(plan, config);
+        let is_in_scope = self.scope.has(&plan);
+        let rewrite = |plan: LogicalPlan| match self.only_at {
+            Some(is_harmed) if is_in_scope && is_harmed(&plan) => Ok(Transformed::no(plan)),
+            _ => self.rule.rewrite(plan, config),
+        };
         match self.rule.apply_order() {
-            _ if self.scope.has(&plan) => Ok(Transformed::no(plan)),
+            _ if is_in_scope && self.only_at.is_none() => Ok(Transformed::no(plan)),
             Some(ApplyOrder::TopDown) => plan.transform_down_with_subqueries(rewrite),
             Some(ApplyOrder::BottomUp) => plan.transform_up_with_subqueries(rewrite),
             None => rewrite(plan),

@@ -23,6 +23,7 @@ mod retyped;
 mod set_operations;
 mod sort_above_offset;
 mod subquery;
+mod ungrouped_aggregates;
 
 use std::sync::Arc;
 
