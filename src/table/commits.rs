@@ -100,11 +100,9 @@ impl Versions<'_> {
 
     async fn hint(&mut self, snapshot: &Snapshot, child: &Snapshot) -> Result<Hint> {
         let (start, end) = (snapshot.timestamp_ms, child.timestamp_ms.saturating_sub(1));
-        let has_version = self.has_time_in(start, end.max(start)).await?;
-        let is_stamped = self.has_time_in(start, start).await? == Some(true);
-        Ok(match has_version {
+        Ok(match self.has_time_in(start, end.max(start)).await? {
             _ if start == child.timestamp_ms => Hint::SeemsInside,
-            Some(true) if is_stamped && self.has_one_clock() => Hint::StampedAsEnd,
+            Some(true) if self.is_stamped(start).await? => Hint::StampedAsEnd,
             Some(false) if self.is_next_stamped(start) => Hint::StampedAsInside,
             Some(false) => Hint::SeemsInside,
             Some(true) | None => Hint::SeemsEnd,

@@ -10,8 +10,6 @@ pub(crate) struct ManifestFile {
     pub holds_deletes: bool,
     /// No live file in it is newer than this.
     pub sequence_number: i64,
-    /// No live file in it is older than this.
-    pub min_sequence_number: i64,
     pub added_by: Option<i64>,
     pub live_files: Option<u64>,
     pub added_files: Option<u64>,

@@ -207,9 +207,6 @@ fn manifest_file(kind: &AvroType, cursor: &mut Cursor) -> Decoded<ManifestFile> 
             ids::MANIFEST_SEQUENCE_NUMBER => {
                 manifest.sequence_number = cursor.integer(kind)?.unwrap_or(0)
             }
-            ids::MIN_SEQUENCE_NUMBER => {
-                manifest.min_sequence_number = cursor.integer(kind)?.unwrap_or(0)
-            }
             ids::MANIFEST_CONTENT => match cursor.integer(kind)?.unwrap_or(0) {
                 content @ (0 | 1) => manifest.holds_deletes = content == 1,
                 _ => return Err("a manifest has an unknown kind of content".into()),

@@ -76,6 +76,11 @@ impl Versions<'_> {
         }
     }
 
+    /// Whether the table has one clock, and a version has this very `time`.
+    pub async fn is_stamped(&mut self, time: i64) -> Result<bool> {
+        Ok(self.has_one_clock && self.has_time_in(time, time).await? == Some(true))
+    }
+
     /// Whether the first version from `time` on has the very time of a snapshot.
     pub fn is_next_stamped(&self, time: i64) -> bool {
         self.has_one_clock

@@ -46,7 +46,6 @@ pub const PARTITIONS: i32 = 507;
 pub const ADDED_ROWS: i32 = 512;
 pub const EXISTING_ROWS: i32 = 513;
 pub const MANIFEST_SEQUENCE_NUMBER: i32 = 515;
-pub const MIN_SEQUENCE_NUMBER: i32 = 516;
 pub const MANIFEST_CONTENT: i32 = 517;
 pub const MANIFEST_FIRST_ROW_ID: i32 = 520;
 
@@ -96,7 +95,6 @@ pub(super) fn by_name(records: Records, parent: Option<i32>, name: &str) -> i32 
             "existing_rows_count" => EXISTING_ROWS,
             "partitions" => PARTITIONS,
             "sequence_number" => MANIFEST_SEQUENCE_NUMBER,
-            "min_sequence_number" => MIN_SEQUENCE_NUMBER,
             "content" => MANIFEST_CONTENT,
             "first_row_id" => MANIFEST_FIRST_ROW_ID,
             _ => UNKNOWN,
