@@ -58,6 +58,32 @@ async fn pairing_spills() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn pairing_spills_a_row_once_whatever_becomes_of_it() {
+    let mut table = shuffled();
+    table.commit(|commit| {
+        let changes = [("id", "CASE WHEN id % 4 = 1 THEN -id ELSE id END"), ("amount", "2")];
+        commit.update(Mode::CopyOnWrite, "id % 4 > 0", &changes);
+    });
+    let ctx = limited(RuntimeEnvBuilder::new(), POOL_BYTES);
+    let feed = format!("SELECT * FROM changes('{}', 'main~1', key => 'id')", table.path());
+    let spilled = run(&ctx, &feed).await.metric("spilled_bytes");
+    // A row takes about 80 bytes, and its batch's header adds to that.
+    assert!(spilled < 2 * ROWS as usize * 130, "{spilled}");
+
+    let ids = |rest: i64| (rest..ROWS).step_by(4).sum::<i64>();
+    let (moved, updated) = (ids(1), ids(2) + ids(3));
+    assert_eq!(
+        summary(&table, ", key => 'id'").await,
+        [
+            format!("DELETE 15000 {moved} 15000"),
+            format!("INSERT 15000 -{moved} 30000"),
+            format!("UPDATE_AFTER 30000 {updated} 60000"),
+            format!("UPDATE_BEFORE 30000 {updated} 30000"),
+        ]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn equality_keys_spill() {
     let mut table = TestTable::new(2, orders());
     table.layout.row_group_rows = 10_000;

@@ -6,10 +6,9 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::{filter_record_batch, not};
+use arrow::buffer::BooleanBuffer;
 use async_trait::async_trait;
 use datafusion::physical_plan::metrics::Count;
-use futures::TryStreamExt;
 
 use super::grace_hash::{Matching, Sets, Table, match_all};
 use super::keys::{ComparedColumns, Key};
@@ -81,26 +80,16 @@ impl Matching for Cancel {
             table.tally[number] -= u64::from(had_one);
             had_one
         };
-        let mut cancelled = 0;
-        let mut batches = rows.probe.read().await;
-        while let Some(batch) = batches.try_next().await? {
-            let matched = table.keys.choose(&self.key, &batch, &mut take_copy)?;
-            cancelled += matched.true_count();
-            self.left.probe.push(filter_record_batch(&batch, &not(&matched)?)?).await?;
-        }
+        let matched = table.keys.choose(&self.key, &rows.probe, &mut take_copy).await?;
+        self.left.probe.push_picked(&rows.probe, &!&matched).await?;
+        let (cancelled, all) = (matched.count_set_bits(), rows.build.rows());
         self.cancelled.add(2 * cancelled);
-        if cancelled == rows.build.rows() {
-            return Ok(());
-        }
-        let mut batches = rows.build.read().await;
-        while let Some(mut batch) = batches.try_next().await? {
-            if cancelled > 0 {
-                let is_left = table.keys.choose(&self.key, &batch, &mut take_copy)?;
-                batch = filter_record_batch(&batch, &is_left)?;
-            }
-            self.left.build.push(batch).await?;
-        }
-        Ok(())
+        let is_left = match cancelled {
+            0 => BooleanBuffer::new_set(all),
+            _ if cancelled == all => return Ok(()),
+            _ => table.keys.choose(&self.key, &rows.build, take_copy).await?,
+        };
+        self.left.build.push_picked(&rows.build, &is_left).await
     }
 }
 

@@ -2,13 +2,17 @@
 
 use std::hash::BuildHasher;
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::BooleanBufferBuilder;
+use arrow::buffer::BooleanBuffer;
 use arrow::row::Rows;
+use futures::TryStreamExt;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
+use tokio::task::coop::consume_budget;
 
 use super::bloom_filter::BloomFilter;
 use super::keys::Key;
+use crate::exec::runtime::SpillBuffer;
 use crate::model::Result;
 
 /// Numbers distinct encoded keys from 0. A matching hash alone never makes two keys equal.
@@ -92,19 +96,23 @@ impl KeyTable {
         passed.into_iter().filter_map(|row| Some((row, self.number_of(keys.row(row).data())?)))
     }
 
-    /// Whether each row of `batch` has a `key` in the table whose number `accept` accepts.
-    pub fn choose(
+    /// Whether each of `rows` has a `key` in the table whose number `accept` accepts.
+    pub async fn choose(
         &self,
         key: &Key,
-        batch: &RecordBatch,
+        rows: &SpillBuffer,
         mut accept: impl FnMut(usize) -> bool,
-    ) -> Result<BooleanArray> {
+    ) -> Result<BooleanBuffer> {
         if self.ends.is_empty() {
-            return Ok(vec![false; batch.num_rows()].into());
+            return Ok(BooleanBuffer::new_unset(rows.rows()));
         }
-        let keys = key.encode(batch)?;
-        let chosen = self.find(&keys).map(|number| number.is_some_and(&mut accept));
-        Ok(BooleanArray::new(chosen.collect(), None))
+        let (mut chosen, mut batches) = (BooleanBufferBuilder::new(rows.rows()), rows.read().await);
+        while let Some(batch) = batches.try_next().await? {
+            let keys = key.encode(&batch)?;
+            self.find(&keys).for_each(|number| chosen.append(number.is_some_and(&mut accept)));
+            consume_budget().await;
+        }
+        Ok(chosen.finish())
     }
 
     /// The number of each key that is in the table.

@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, RecordBatch};
-use arrow::compute::{filter_record_batch, interleave_record_batch, not};
+use arrow::array::{Array, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{filter_record_batch, interleave_record_batch};
 use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use futures::TryStreamExt;
@@ -111,27 +112,44 @@ impl Matching for Pair {
                 .flatten()
                 .for_each(|number| table.tally.add(number, Side::Insert));
         }
+        let is_update = |number| table.tally.is_update(number);
+        let updates = (0..table.keys.len()).filter(|number| is_update(*number)).count();
+        for (side, buffer) in [(Side::Delete, &rows.build), (Side::Insert, &rows.probe)] {
+            let halves = match buffer.rows() {
+                all if updates == 0 => BooleanBuffer::new_unset(all),
+                all if updates == all => BooleanBuffer::new_set(all),
+                _ => table.keys.choose(&self.key, buffer, is_update).await?,
+            };
+            self.changes.unpaired[side].push_picked(buffer, &!&halves).await?;
+            if self.changes.joined.is_none() {
+                self.changes.paired[side].push_picked(buffer, &halves).await?;
+            }
+        }
+        match &self.changes.joined {
+            Some(joined) if updates > 0 => self.join(&table, rows, joined).await,
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Pair {
+    /// Puts the two halves of each update side by side.
+    async fn join(&self, table: &Table<Counts>, rows: &Sets, joined: &SpillBuffer) -> Result<()> {
         let mut old_rows = OldRows::default();
         for (side, buffer) in [(Side::Delete, &rows.build), (Side::Insert, &rows.probe)] {
             let mut batches = buffer.read().await;
             while let Some(batch) = batches.try_next().await? {
-                let mut updated = Vec::new();
-                let is_update = table.keys.choose(&self.key, &batch, |number| {
-                    updated.extend(table.tally.is_update(number).then_some(number));
-                    table.tally.is_update(number)
-                })?;
-                let others = filter_record_batch(&batch, &not(&is_update)?)?;
-                self.changes.unpaired[side].push(others).await?;
-                if updated.is_empty() {
-                    continue;
-                }
-                let halves = filter_record_batch(&batch, &is_update)?;
-                match (&self.changes.joined, side) {
-                    (None, _) => self.changes.paired[side].push(halves).await?,
-                    (Some(_), Side::Delete) => old_rows.hold(halves, &updated, table.keys.len()),
-                    (Some(joined), Side::Insert) => {
-                        joined.push(old_rows.beside(&halves, &updated)?).await?
-                    }
+                let keys = self.key.encode(&batch)?;
+                let is_update = |number: &usize| table.tally.is_update(*number);
+                let numbers = table.keys.find(&keys).map(|at| at.filter(is_update)).collect_vec();
+                let is_half =
+                    BooleanArray::new(numbers.iter().map(Option::is_some).collect(), None);
+                let halves = filter_record_batch(&batch, &is_half)?;
+                let updated = numbers.into_iter().flatten().collect_vec();
+                match side {
+                    _ if updated.is_empty() => {}
+                    Side::Delete => old_rows.hold(halves, &updated, table.keys.len()),
+                    Side::Insert => joined.push(old_rows.beside(&halves, &updated)?).await?,
                 }
             }
         }

@@ -1,4 +1,6 @@
 //! Lists of batches that share one memory reservation, and past it one spill file.
+//!
+//! Rows that go from one list to another after they were spilled stay where they are on disk.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Seek, SeekFrom, Write};
@@ -6,8 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
@@ -41,10 +44,19 @@ struct State {
 
 #[derive(Clone, Default)]
 struct Contents {
-    /// Where its Arrow streams start in the spill file.
-    spilled: Vec<u64>,
+    spilled: Vec<Run>,
     held: Vec<RecordBatch>,
     reserved: usize,
+}
+
+/// Rows of an Arrow stream in a spill file.
+#[derive(Clone)]
+struct Run {
+    file: Arc<RefCountedTempFile>,
+    offset: u64,
+    rows: usize,
+    /// Which of the stream's rows they are, if not all.
+    picked: Option<BooleanBuffer>,
 }
 
 /// A list of batches of one schema.
@@ -111,6 +123,33 @@ impl SpillBuffer {
         Ok(())
     }
 
+    /// Adds the rows of `source` that `picked` marks, in the order in which it is read.
+    pub async fn push_picked(&self, source: &SpillBuffer, picked: &BooleanBuffer) -> Result<()> {
+        if picked.len() != source.rows() {
+            return Err(Error::bug("a buffer changed while its rows were picked"));
+        }
+        let Contents { spilled, held, .. } =
+            source.group.state.lock().await.buffers[source.at].clone();
+        let mut done = 0;
+        let mut next = |rows: usize| {
+            done += rows;
+            picked.slice(done - rows, rows)
+        };
+        let runs = spilled.into_iter().filter_map(|run| run.part(next(run.rows))).collect_vec();
+        let mut state = self.group.state.lock().await;
+        self.group.rows[self.at]
+            .fetch_add(runs.iter().map(|run| run.rows).sum(), Ordering::Relaxed);
+        state.buffers[self.at].spilled.extend(runs);
+        drop(state);
+        for batch in held {
+            let picked = BooleanArray::new(next(batch.num_rows()), None);
+            if picked.true_count() > 0 {
+                self.push(filter_record_batch(&batch, &picked)?).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// The batches so far, which stay in the buffer.
     pub async fn read(&self) -> BoxStream<'static, Result<RecordBatch>> {
         let state = self.group.state.lock().await;
@@ -145,11 +184,10 @@ impl State {
     ) -> BoxStream<'static, Result<RecordBatch>> {
         let Contents { spilled, held, .. } = contents;
         let batch_size = self.resources.batch_size;
-        let file = self.file.clone().filter(|_| !spilled.is_empty());
         Box::pin(try_stream! {
             let _reservation = reservation;
-            if let Some(file) = file {
-                let mut batches = joined(read_spilled(file, spilled), batch_size);
+            if !spilled.is_empty() {
+                let mut batches = joined(spilled.into_iter().flat_map(Run::read), batch_size);
                 while let Some((batch, rest)) = blocking(move || Ok(batches.next().zip(Some(batches)))).await? {
                     batches = rest;
                     yield batch?;
@@ -172,22 +210,24 @@ impl State {
             }
         };
         let written =
-            self.write(file.inner().as_file()).map_err(|error| failed(file.path(), error));
+            self.write(&Arc::new(file.clone())).map_err(|error| failed(file.path(), error));
         let counted = file.update_disk_usage();
         self.file = Some(file);
         self.reservation.free();
         written.and(counted.map_err(Error::from))
     }
 
-    fn write(&mut self, file: &File) -> Result<(), ArrowError> {
+    fn write(&mut self, file: &Arc<RefCountedTempFile>) -> Result<(), ArrowError> {
         let compression = self.resources.context.session_config().spill_compression();
         let options = IpcWriteOptions::default().try_with_compression(compression.into())?;
-        let mut writer = BufWriter::with_capacity(64 << 10, file);
+        let mut writer = BufWriter::with_capacity(64 << 10, file.inner().as_file());
         let start = writer.stream_position()?;
         for contents in &mut self.buffers {
             contents.reserved = 0;
             let Some(schema) = contents.held.first().map(RecordBatch::schema) else { continue };
-            contents.spilled.push(writer.stream_position()?);
+            let rows = contents.held.iter().map(RecordBatch::num_rows).sum();
+            let offset = writer.stream_position()?;
+            contents.spilled.push(Run { file: file.clone(), offset, rows, picked: None });
             let mut stream =
                 StreamWriter::try_new_with_options(&mut writer, &schema, options.clone())?;
             for batch in joined(contents.held.drain(..).map(Ok), self.resources.batch_size) {
@@ -201,18 +241,41 @@ impl State {
     }
 }
 
-fn read_spilled(
-    file: RefCountedTempFile,
-    offsets: Vec<u64>,
-) -> impl Iterator<Item = Result<RecordBatch>> {
-    let path = file.path().to_owned();
-    let open = move |offset| -> Result<StreamReader<BufReader<File>>, ArrowError> {
-        let mut reader = File::open(file.path())?;
-        reader.seek(SeekFrom::Start(offset))?;
-        StreamReader::try_new_buffered(reader, None)
-    };
-    let batches = offsets.into_iter().map(open).flatten_ok();
-    batches.map(move |batch| batch.flatten().map_err(|error| failed(&path, error)))
+impl Run {
+    /// Those of its rows that `chosen` marks, if any.
+    fn part(&self, chosen: BooleanBuffer) -> Option<Self> {
+        let rows = chosen.count_set_bits();
+        let picked = match &self.picked {
+            _ if rows == 0 => return None,
+            _ if rows == self.rows => return Some(self.clone()),
+            None => chosen,
+            Some(picked) => {
+                let mut chosen = chosen.iter();
+                picked.iter().map(|is_picked| is_picked && chosen.next() == Some(true)).collect()
+            }
+        };
+        Some(Self { rows, picked: Some(picked), ..self.clone() })
+    }
+
+    fn read(self) -> impl Iterator<Item = Result<RecordBatch>> {
+        let Self { file, offset, picked, .. } = self;
+        let open = || -> Result<StreamReader<BufReader<File>>, ArrowError> {
+            let mut reader = File::open(file.path())?;
+            reader.seek(SeekFrom::Start(offset))?;
+            StreamReader::try_new_buffered(reader, None)
+        };
+        let mut done = 0;
+        let pick = move |batch: RecordBatch| {
+            let Some(picked) = &picked else { return Ok(batch) };
+            let picked = picked.slice(done, batch.num_rows());
+            done += batch.num_rows();
+            filter_record_batch(&batch, &BooleanArray::new(picked, None))
+        };
+        let batches = [open()].into_iter().flatten_ok().map(Result::flatten);
+        let batches = batches.map_ok(pick).map(Result::flatten);
+        let batches = batches.filter_ok(|batch| batch.num_rows() > 0);
+        batches.map(move |batch| batch.map_err(|error| failed(file.path(), error)))
+    }
 }
 
 fn failed(path: &Path, error: ArrowError) -> Error {
