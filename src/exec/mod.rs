@@ -15,6 +15,8 @@ mod value_equality;
 mod verdict;
 mod versions;
 
+#[cfg(feature = "sqlite")]
+pub(crate) use compare::Sketch;
 pub(crate) use difference::Differ;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]

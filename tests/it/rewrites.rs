@@ -1,11 +1,13 @@
 //! Rewrites are compared by their pages' bytes where they keep them, and by fingerprints where
 //! they reorder their rows.
 
+use arrow::array::UInt32Array;
+use arrow::compute::take_record_batch;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionConfig;
 use itertools::Itertools;
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use crate::harness::{Outcome, config, failure, run, seeds, session_with};
@@ -53,6 +55,41 @@ async fn a_few_changes_among_shuffled_rows_need_no_spill() {
     assert_eq!(found.rows(), expected);
     assert!(found.metric("rows_fingerprinted") > ROWS as usize);
     assert_eq!([found.metric("rows_cancelled"), found.metric("spill_count")], [79_994, 0]);
+}
+
+#[tokio::test]
+async fn a_shuffle_into_many_files_loses_no_row_and_reads_few_new_pages_again() {
+    let mut table = TestTable::new(2, orders());
+    (table.layout.file_rows, table.layout.page_rows) = (20_000, 500);
+    table.layout.dictionaries = false;
+    // In the first file each row has a twin, so that a change leaves a copy behind.
+    let id = "CASE WHEN i < 20000 THEN i / 2 ELSE i END";
+    let name = &format!("'a name of some length, for the row numbered ' || {id}");
+    table.append(&table.generate(0..160_000, &[id, name, "'SE'", "0"]));
+    let raised = "CASE WHEN i % 500 = 7 THEN 1 ELSE 0 END";
+    let rows = table.generate(0..160_000, &[id, name, "'SE'", raised]);
+    let mut order = (0..160_000u32).collect_vec();
+    order.shuffle(&mut StdRng::seed_from_u64(1));
+    let rows = take_record_batch(&rows, &UInt32Array::from(order)).unwrap();
+    table.commit(|commit| {
+        commit.remove_files(|_| true);
+        commit.add(&rows);
+    });
+    let read = async |window: &str| {
+        let runtime = RuntimeEnvBuilder::new().with_memory_limit(32 << 20, 1.0);
+        let feed = format!("changes('{}', {window})", table.path());
+        let query = format!("SELECT _change_type, id, amount, length(name) > 0 FROM {feed}");
+        run(&session_with(config().with_batch_size(256), runtime), &query).await
+    };
+    let (found, one_side) = (read("'main~1'").await, read("NULL, net => true").await);
+    let changes = (7..160_000).step_by(500).flat_map(|i| {
+        let id = if i < 20_000 { i / 2 } else { i };
+        [format!("DELETE {id} 0 true"), format!("INSERT {id} 1 true")]
+    });
+    assert_eq!(found.rows(), changes.sorted().collect_vec());
+    assert_eq!(found.metric("rows_cancelled"), 2 * (160_000 - 320));
+    let (read, one_side) = (found.metric("bytes_read"), one_side.metric("bytes_read"));
+    assert!(read < one_side * 7 / 2, "{read} bytes, where one side has {one_side}");
 }
 
 #[tokio::test]

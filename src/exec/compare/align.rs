@@ -58,11 +58,13 @@ pub(crate) struct Aligner {
     misses: u32,
     /// The rows cancelled so far, counting both copies.
     pub cancelled: usize,
+    /// The rows handed back so far.
+    pub unmatched: usize,
 }
 
 impl Aligner {
     pub fn new(width: usize) -> Self {
-        Self { tracks: Sides::default(), width, misses: 0, cancelled: 0 }
+        Self { tracks: Sides::default(), width, misses: 0, cancelled: 0, unmatched: 0 }
     }
 
     /// The rows of `side` that wait for a match.
@@ -106,7 +108,9 @@ impl Aligner {
 
     /// The rows of `side` that have found no match since the last call, in their order.
     pub fn take_unmatched(&mut self, side: Side) -> Vec<RecordBatch> {
-        std::mem::take(&mut self.tracks[side].unmatched)
+        let batches = std::mem::take(&mut self.tracks[side].unmatched);
+        self.unmatched += batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        batches
     }
 
     /// Compares row n with row n, as far as that pays.

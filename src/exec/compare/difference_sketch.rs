@@ -11,7 +11,7 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter_record_batch;
 use parking_lot::Mutex;
 
-use super::fingerprint::Fingerprinter;
+use super::fingerprint::{Fingerprint, Fingerprinter};
 use crate::model::{Result, Side};
 
 pub(crate) struct Sketch {
@@ -39,18 +39,19 @@ impl Sketch {
         }
     }
 
-    /// Counts `rows` on `side`, and returns their tags.
-    pub fn add(&self, side: Side, rows: &RecordBatch) -> Result<Vec<u32>> {
-        let prints = self.fingerprinter.of(rows.columns(), rows.num_rows())?;
+    pub fn fingerprints(&self, rows: &RecordBatch) -> Result<Vec<Fingerprint>> {
+        self.fingerprinter.of(rows.columns(), rows.num_rows())
+    }
+
+    /// Counts rows on `side`. Counting them on the other side as well takes them out again.
+    pub fn add(&self, side: Side, prints: &[Fingerprint]) {
         let mut cells = self.cells.lock();
-        for print in &prints {
+        for print in prints {
             let value = if side == Side::Insert { print.value } else { print.value.wrapping_neg() };
             let (first, second) = cells_of(print.tag, cells.len());
             cells[first] = cells[first].wrapping_add(value);
             cells[second] = cells[second].wrapping_add(value);
         }
-        drop(cells);
-        Ok(prints.iter().map(|print| print.tag).collect())
     }
 
     pub fn imbalance(&self) -> Imbalance {
@@ -93,8 +94,8 @@ mod tests {
 
     fn imbalance(lost: &str, gained: &str) -> Imbalance {
         let sketch = Sketch::new(2, 1 << 22);
-        sketch.add(Side::Delete, &batch(lost)).unwrap();
-        sketch.add(Side::Insert, &batch(gained)).unwrap();
+        sketch.add(Side::Delete, &sketch.fingerprints(&batch(lost)).unwrap());
+        sketch.add(Side::Insert, &sketch.fingerprints(&batch(gained)).unwrap());
         sketch.imbalance()
     }
 

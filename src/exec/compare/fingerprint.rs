@@ -26,8 +26,8 @@ const NULL_BLOCK: u128 = u128::MAX;
 
 /// Equal for equal rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Fingerprint {
-    pub value: u128,
+pub(crate) struct Fingerprint {
+    pub(super) value: u128,
     /// Further bits, which are independent of `value`.
     pub tag: u32,
 }

@@ -17,6 +17,12 @@ pub(super) fn bitmap_of(positions: &[u32]) -> RoaringBitmap {
         [first, .., last] if (last - first) as usize + 1 == positions.len() => {
             rows.insert_range(*first..=*last);
         }
+        // Runs are long where few rows are missing.
+        [first, .., last] if ((last - first) as usize) < positions.len() + positions.len() / 16 => {
+            for run in positions.chunk_by(|row, next| next - row == 1) {
+                rows.insert_range(run[0]..=run[run.len() - 1]);
+            }
+        }
         _ => rows.extend(positions),
     }
     rows

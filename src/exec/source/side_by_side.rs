@@ -1,10 +1,12 @@
 //! Reads the old and new files of a group side by side, so that most unchanged rows cancel as
 //! they are decoded and never need to be held.
 //!
-//! Each large new file is read next to the old files that its rows seem to come from.
+//! Each large new file is read next to the old files that its rows seem to come from. Where the
+//! rows turn out to have been dealt out anew, the rest of the new files waits for all old ones.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
@@ -23,6 +25,8 @@ use crate::model::{ColumnBounds, Result, Side, Sides, Value, spawn, timed};
 
 /// A lone file is cut into ranges for several cores, of at least this many rows.
 const LEAST_RANGE_ROWS: u64 = 1 << 18;
+/// A lane judges how well its files match after this many batches of unmatched rows.
+const TRIAL_BATCHES: usize = 16;
 
 /// Those rows of `files` and `carried` that may be changes: all but some that are equal on both sides.
 pub(super) async fn read_side_by_side(
@@ -51,12 +55,19 @@ pub(super) async fn read_side_by_side(
         };
         (bytes, piece.boxed())
     };
-    let (mut lanes, mut origins) = (Vec::new(), Vec::new());
-    for family in families(source.resources.cores(), large) {
+    let (mut lanes, mut origins, cores) = (Vec::new(), Vec::new(), source.resources.cores());
+    for family in families(cores, large) {
+        let has_one_lane = family.inserts.len() == 1;
+        // Reading one side after the other must leave no core idle.
+        let may_wait = unmatched.keeps_tags()
+            && Side::BOTH.into_iter().all(|side| family[side].len() >= cores.max(2));
         let old = Arc::new(Origins {
             guide,
-            has_one_lane: family.inserts.len() == 1,
+            has_one_lane,
             unclaimed: Mutex::new(family.deletes),
+            most_paused: if may_wait { cores } else { 0 },
+            paused: AtomicUsize::new(0),
+            waiting: Mutex::default(),
         });
         lanes.extend(family.inserts.into_iter().map(|new| {
             (
@@ -77,6 +88,15 @@ pub(super) async fn read_side_by_side(
         .resources
         .run_all(unclaimed.map(|file| read_whole(Side::Delete, file)).collect())
         .await?;
+
+    let waiting = origins.iter().flat_map(|origins| std::mem::take(&mut *origins.waiting.lock()));
+    let waiting =
+        waiting.map(|(bytes, input)| (bytes, give_up_all(vec![input], unmatched.clone())));
+    let waiting = waiting.collect_vec();
+    if !waiting.is_empty() {
+        unmatched.end_old_rows().await?;
+        source.resources.run_all(waiting).await?;
+    }
     unmatched.settle().await
 }
 
@@ -100,9 +120,22 @@ struct Origins {
     guide: Option<usize>,
     has_one_lane: bool,
     unclaimed: Mutex<Vec<BoundedRows>>,
+    /// How many lanes have asked to wait in the middle of their file, which keeps its pages in memory.
+    paused: AtomicUsize,
+    most_paused: usize,
+    /// The new files that wait for all old ones, with their bytes.
+    waiting: Mutex<Vec<(u64, Input)>>,
 }
 
 impl Origins {
+    fn try_to_pause(&self) -> bool {
+        self.paused.fetch_add(1, Ordering::Relaxed) < self.most_paused
+    }
+
+    fn seems_dealt_anew(&self) -> bool {
+        self.most_paused > 0 && self.paused.load(Ordering::Relaxed) > 0
+    }
+
     /// Takes the old file that has just the bounds `new`, if only one has.
     fn claim_copied(&self, new: &ColumnBounds) -> Option<FileRows> {
         let mut unclaimed = self.unclaimed.lock();
@@ -167,12 +200,18 @@ async fn read_lane(
         let _timer = metrics.compare_time.timer();
         aligner.feed(side, batch)
     };
+    let bytes = new.rows.bytes();
     let (bounds, mut new) = (new.bounds, Input::open(&source, &unmatched, Side::Insert, new.rows));
     let open_old = |rows| {
         let input = Input::open(&source, &unmatched, Side::Delete, rows);
         Input { id: input.id, batches: resources.ahead(input.batches) }
     };
     let mut old = origins.claim_copied(&bounds).map(open_old);
+    if old.is_none() && origins.seems_dealt_anew() {
+        origins.waiting.lock().push((bytes, new));
+        return Ok(());
+    }
+    let mut pauses = false;
     while let Some(batch) = new.batches.try_next().await? {
         feed(&mut aligner, Side::Insert, batch)?;
         loop {
@@ -192,7 +231,12 @@ async fn read_lane(
             }
         }
         unmatched.push(new.id, aligner.take_unmatched(Side::Insert)).await?;
-        if origins.has_one_lane && aligner.seems_reordered() {
+        let has_little_in_common = old.is_some()
+            && aligner.unmatched
+                > (TRIAL_BATCHES * resources.batch_size).max(2 * aligner.cancelled);
+        pauses = (has_little_in_common || (old.is_none() && origins.seems_dealt_anew()))
+            && origins.try_to_pause();
+        if pauses || (origins.has_one_lane && aligner.seems_reordered()) {
             break;
         }
     }
@@ -202,6 +246,10 @@ async fn read_lane(
         unmatched.push(old.id, aligner.take_unmatched(Side::Delete)).await?;
     }
     let mut rest: Vec<Input> = old.into_iter().collect();
+    if pauses {
+        origins.waiting.lock().push((bytes, new));
+        return give_up_all(rest, unmatched).await;
+    }
     if !(origins.has_one_lane && aligner.seems_reordered()) {
         return give_up_all(rest, unmatched).await;
     }

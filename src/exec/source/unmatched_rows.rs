@@ -3,21 +3,27 @@
 //! A few are held. Once they are many, as after a join or a sort, only a sketch of them and four
 //! bytes for each are kept, and the few that the sketch suspects are read again. A compaction
 //! keeps nothing for each row, since it seldom has a suspect.
+//!
+//! Scattered suspects cost nearly a second scan. So new rows that come after all the old ones are
+//! set apart at once if no old row has their tag, and then only the old files are read again. Tags
+//! only choose which rows leave the sketch, and every row that leaves it is compared by value.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::RecordBatch;
-use arrow::compute::cast;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{cast, filter_record_batch, not};
 use arrow::datatypes::{DataType, Schema};
 use datafusion::execution::memory_pool::MemoryReservation;
+use foldhash::HashSet;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
 use super::positions::{bitmap_of, take_positions};
 use super::row_source::{FileRows, RowSource};
-use crate::exec::compare::{BloomFilter, Buckets, Imbalance, Sketch};
+use crate::exec::compare::{BloomFilter, Buckets, Fingerprint, Imbalance, Sketch};
 use crate::exec::runtime::{SpillBuffer, SpillBuffers};
 use crate::format::RowSet;
 use crate::model::{Error, Result, Side, Sides, batch_of};
@@ -53,6 +59,11 @@ struct Sketched {
 pub(super) struct Unmatched {
     source: Arc<RowSource>,
     held: Sides<SpillBuffer>,
+    /// Rows that seem to have no twin, and that the sketch does not count.
+    apart: Sides<SpillBuffer>,
+    apart_bytes: AtomicUsize,
+    /// Those of all old rows, once they have been read.
+    old_tags: OnceLock<BloomFilter>,
     held_bytes: AtomicUsize,
     held_rows: AtomicUsize,
     sketch: OnceLock<Sketch>,
@@ -82,6 +93,9 @@ impl Unmatched {
         Self {
             source: source.clone(),
             held,
+            apart: SpillBuffers::sides(resources),
+            apart_bytes: AtomicUsize::new(0),
+            old_tags: OnceLock::new(),
             held_bytes: AtomicUsize::new(0),
             held_rows: AtomicUsize::new(0),
             sketch: OnceLock::new(),
@@ -106,7 +120,7 @@ impl Unmatched {
     /// Takes the next unmatched rows of an input. Their last column holds their positions.
     pub async fn push(&self, InputId(input): InputId, batches: Vec<RecordBatch>) -> Result<()> {
         for mut batch in batches.into_iter().filter(|batch| batch.num_rows() > 0) {
-            let positions = take_positions(&mut batch);
+            let mut positions = take_positions(&mut batch);
             let side = self.inputs.lock()[input].side;
             if self.held_bytes.load(Ordering::Relaxed) <= self.most_held_bytes() {
                 let batch = without_views(batch)?;
@@ -115,7 +129,15 @@ impl Unmatched {
                 self.held[side].push(batch).await?;
                 continue;
             }
-            let tags = self.add_to_sketch(side, &batch)?;
+            let mut prints = self.fingerprints(&batch)?;
+            if let Some(is_new) = self.surely_new(&prints).filter(|_| side == Side::Insert) {
+                let new = without_views(filter_record_batch(&batch, &is_new)?)?;
+                self.apart_bytes.fetch_add(new.get_array_memory_size(), Ordering::Relaxed);
+                self.apart.inserts.push(new).await?;
+                remove(&mut prints, &is_new);
+                remove(&mut positions, &is_new);
+            }
+            let tags = self.add_to_sketch(side, &prints);
             let sketched = &mut self.inputs.lock()[input];
             sketched.rows |= bitmap_of(&positions);
             let has_room = || {
@@ -130,15 +152,60 @@ impl Unmatched {
         Ok(())
     }
 
-    fn add_to_sketch(&self, side: Side, rows: &RecordBatch) -> Result<Vec<u32>> {
-        let metrics = &self.source.resources.metrics;
-        let _timer = metrics.compare_time.timer();
-        metrics.rows_fingerprinted.add(rows.num_rows());
-        let new = || {
+    fn sketch(&self) -> &Sketch {
+        self.sketch.get_or_init(|| {
             self.reservation.grow(self.sketch_bytes);
             Sketch::new(self.source.layout.column_count(), self.sketch_bytes)
-        };
-        self.sketch.get_or_init(new).add(side, rows)
+        })
+    }
+
+    fn fingerprints(&self, rows: &RecordBatch) -> Result<Vec<Fingerprint>> {
+        let _timer = self.source.resources.metrics.compare_time.timer();
+        self.sketch().fingerprints(rows)
+    }
+
+    /// Returns their tags.
+    fn add_to_sketch(&self, side: Side, prints: &[Fingerprint]) -> Vec<u32> {
+        let metrics = &self.source.resources.metrics;
+        let _timer = metrics.compare_time.timer();
+        metrics.rows_fingerprinted.add(prints.len());
+        self.sketch().add(side, prints);
+        prints.iter().map(|print| print.tag).collect()
+    }
+
+    /// Whether it can use being told that [all old rows have come](Self::end_old_rows).
+    pub fn keeps_tags(&self) -> bool {
+        self.keeps_tags
+    }
+
+    /// Says that only new rows are still to come.
+    pub async fn end_old_rows(&self) -> Result<()> {
+        if self.sketch.get().is_none() {
+            return Ok(());
+        }
+        let mut held: Sides<Vec<u32>> = Sides::default();
+        let mut batches = self.held.deletes.read().await;
+        while let Some(batch) = batches.try_next().await? {
+            held.deletes.extend(self.fingerprints(&batch)?.iter().map(|print| print.tag));
+        }
+        let inputs = self.inputs.lock();
+        let old = || inputs.iter().filter(|input| input.side == Side::Delete);
+        // Each changed row that slips through costs a page of every column, so the filter is roomy.
+        let room =
+            2 * (old().map(|input| input.rows.len() as usize).sum::<usize>() + held.deletes.len());
+        if old().all(|input| input.tags.is_some()) && self.reservation.try_grow(4 * room).is_ok() {
+            self.old_tags.get_or_init(|| filter_of(tags_of(&inputs, &held, Side::Delete), room));
+        }
+        Ok(())
+    }
+
+    /// Which of some new rows to set apart, if any.
+    fn surely_new(&self, prints: &[Fingerprint]) -> Option<BooleanArray> {
+        let has_room = self.apart_bytes.load(Ordering::Relaxed) <= self.most_held_bytes();
+        let old_tags = self.old_tags.get().filter(|_| has_room)?;
+        let is_new = |at: usize| !old_tags.may_contain(prints[at].tag);
+        let is_new = BooleanArray::from(BooleanBuffer::collect_bool(prints.len(), is_new));
+        (is_new.true_count() > 0).then_some(is_new)
     }
 
     /// Ends the reading, and fetches the rows that the sketch suspects.
@@ -150,26 +217,33 @@ impl Unmatched {
         for side in Side::BOTH {
             let mut batches = self.held[side].read().await;
             while let Some(batch) = batches.try_next().await? {
-                held_tags[side].extend(self.add_to_sketch(side, &batch)?);
+                held_tags[side].extend(self.add_to_sketch(side, &self.fingerprints(&batch)?));
             }
         }
-        let imbalance = Arc::new(sketch.imbalance());
+        let mut imbalance = sketch.imbalance();
         let mut inputs = std::mem::take(&mut *self.inputs.lock());
         let all = inputs.iter().map(|input| input.rows.len() as usize).sum::<usize>();
         let all = all + held_tags.deletes.len() + held_tags.inserts.len();
         let metrics = &self.source.resources.metrics;
         if imbalance.suspect_share() == 0.0 {
             metrics.rows_cancelled.add(all);
-            return Ok(Candidates { buckets: vec![], certain: Sides::default() });
+            return Ok(Candidates { buckets: vec![self.apart.clone()], certain: Sides::default() });
         }
-        inputs.iter_mut().for_each(|input| drop(input.take_unless(|tag| imbalance.suspects(tag))));
+        let all = all + self.apart.inserts.rows();
+        inputs.iter_mut().for_each(|input| input.keep_suspects(&imbalance));
 
         let mut certain: Sides<Vec<FileRows>> = Sides::default();
         let is_many = self.suspect_bytes(&inputs, &imbalance) > self.most_held_bytes();
-        if is_many && self.source.layout.key.is_none() {
+        let has_tags = inputs.iter().all(|input| input.tags.is_some());
+        if has_tags && is_many && self.source.layout.key.is_none() {
+            // No old row has the tag of a row that was set apart.
             certain = take_certain(&mut inputs, &held_tags);
+        } else if has_tags && !is_many && self.old_tags.get().is_some() {
+            self.set_lost_rows_apart(&mut inputs, &held_tags, &imbalance).await?;
+            imbalance = sketch.imbalance();
+            inputs.iter_mut().for_each(|input| input.keep_suspects(&imbalance));
         }
-        let buckets = self.fetch(inputs, imbalance).await?;
+        let buckets = self.fetch(inputs, Arc::new(imbalance)).await?;
         let fetched = buckets.iter().map(|bucket| bucket.deletes.rows() + bucket.inserts.rows());
         let unread =
             certain.deletes.iter().chain(&certain.inserts).map(|rows| rows.expected() as usize);
@@ -178,6 +252,47 @@ impl Unmatched {
             .rows_cancelled
             .add(all.checked_sub(left).ok_or_else(|| Error::bug("a file grew while it was read"))?);
         Ok(Candidates { buckets, certain })
+    }
+
+    /// Fetches the old suspects, and takes those out of the sketch whose tag no new row has. That
+    /// clears the unchanged rows that only shared their cells.
+    async fn set_lost_rows_apart(
+        &self,
+        inputs: &mut Vec<Sketched>,
+        held_tags: &Sides<Vec<u32>>,
+        imbalance: &Imbalance,
+    ) -> Result<()> {
+        let new_tags = tags_of(inputs, held_tags, Side::Insert);
+        let new_tags: HashSet<u32> = new_tags.filter(|tag| imbalance.suspects(*tag)).collect();
+        let source = &self.source;
+        let reads = inputs.extract_if(.., |input| input.side == Side::Delete).map(|input| {
+            let rows = FileRows { file: input.file, rows: RowSet::Only(input.rows) };
+            let (bytes, held) = (rows.bytes(), self.held.deletes.clone());
+            let mut batches = source.read(rows, &source.compared);
+            let piece = async move {
+                while let Some(batch) = batches.try_next().await? {
+                    held.push(batch).await?;
+                }
+                Ok(())
+            };
+            (bytes, piece)
+        });
+        source.resources.run_all(reads.collect()).await?;
+
+        let mut batches = self.held.deletes.drain().await;
+        while let Some(batch) = batches.try_next().await? {
+            let mut prints = self.fingerprints(&batch)?;
+            let is_lost = |at: usize| {
+                imbalance.suspects(prints[at].tag) && !new_tags.contains(&prints[at].tag)
+            };
+            let is_lost = BooleanArray::from(BooleanBuffer::collect_bool(prints.len(), is_lost));
+            let stays = not(&is_lost)?;
+            remove(&mut prints, &stays);
+            self.sketch().add(Side::Insert, &prints);
+            self.apart.deletes.push(filter_record_batch(&batch, &is_lost)?).await?;
+            self.held.deletes.push(filter_record_batch(&batch, &stays)?).await?;
+        }
+        Ok(())
     }
 
     fn suspect_bytes(&self, inputs: &[Sketched], imbalance: &Imbalance) -> usize {
@@ -190,7 +305,7 @@ impl Unmatched {
         (rows.sum::<f64>() * row_bytes as f64) as usize
     }
 
-    /// Puts the suspects among the held rows and those of `inputs` in buckets.
+    /// Puts the rows set apart, and the suspects among the held rows and those of `inputs`, in buckets.
     async fn fetch(
         &self,
         inputs: Vec<Sketched>,
@@ -201,6 +316,7 @@ impl Unmatched {
         let mut reads = Vec::new();
         for side in Side::BOTH {
             reads.push((0, side, self.held[side].drain().await, false));
+            reads.push((0, side, self.apart[side].drain().await, true));
         }
         for Sketched { side, file, rows, tags } in inputs {
             let rows = FileRows { file, rows: RowSet::Only(rows) };
@@ -225,6 +341,10 @@ impl Unmatched {
 }
 
 impl Sketched {
+    fn keep_suspects(&mut self, imbalance: &Imbalance) {
+        self.take_unless(|tag| imbalance.suspects(tag));
+    }
+
     /// Keeps the rows whose tags `stays` accepts, and returns the others. Without tags all stay.
     fn take_unless(&mut self, stays: impl Fn(u32) -> bool) -> RoaringBitmap {
         let Some(tags) = self.tags.take() else { return RoaringBitmap::new() };
@@ -239,16 +359,8 @@ impl Sketched {
 /// Takes out the rows whose tag the other side lacks. They are changes, and need not be held.
 fn take_certain(inputs: &mut [Sketched], held_tags: &Sides<Vec<u32>>) -> Sides<Vec<FileRows>> {
     let mut certain: Sides<Vec<FileRows>> = Sides::default();
-    if inputs.iter().any(|input| input.tags.is_none()) {
-        return certain;
-    }
     let filters = Sides::from_fn(|side| {
-        let own = inputs.iter().filter(|input| input.side == side);
-        let tags =
-            own.flat_map(|input| input.tags.iter().flatten().flatten()).chain(&held_tags[side]);
-        let mut filter = BloomFilter::with_capacity(tags.clone().count());
-        tags.for_each(|tag| filter.insert(*tag));
-        filter
+        filter_of(tags_of(inputs, held_tags, side), tags_of(inputs, held_tags, side).count())
     });
     for input in inputs {
         let others = &filters[input.side.other()];
@@ -256,6 +368,27 @@ fn take_certain(inputs: &mut [Sketched], held_tags: &Sides<Vec<u32>>) -> Sides<V
         certain[input.side].push(FileRows { file: input.file.clone(), rows });
     }
     certain
+}
+
+fn tags_of<'a>(
+    inputs: &'a [Sketched],
+    held_tags: &'a Sides<Vec<u32>>,
+    side: Side,
+) -> impl Iterator<Item = u32> + 'a {
+    let own = inputs.iter().filter(move |input| input.side == side);
+    own.flat_map(|input| input.tags.iter().flatten().flatten()).chain(&held_tags[side]).copied()
+}
+
+fn filter_of(tags: impl Iterator<Item = u32>, room: usize) -> BloomFilter {
+    let mut filter = BloomFilter::with_capacity(room);
+    tags.for_each(|tag| filter.insert(tag));
+    filter
+}
+
+/// Removes the `items` that are `marked`.
+fn remove<T>(items: &mut Vec<T>, marked: &BooleanArray) {
+    let mut marked = marked.values().iter();
+    items.retain(|_| marked.next() == Some(false));
 }
 
 /// Copies the strings out of their pages, which a view would keep alive.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use async_trait::async_trait;
+use futures::stream::BoxStream;
 use itertools::Itertools;
 use uuid::Uuid;
 
@@ -250,6 +251,16 @@ pub(super) trait Connection: Send {
     async fn count(&mut self, source: &str) -> Result<u64> {
         let rows = self.query(&format!("SELECT CAST(count(*) AS text) FROM {source}"), &[]).await?;
         number(&rows.concat().concat())
+    }
+
+    /// Whether the `columns` of `target` hold just `rows`, if there is a way to tell without a copy.
+    async fn surely_holds(
+        &mut self,
+        _target: &Target,
+        _columns: &[&Column],
+        _rows: BoxStream<'_, Result<Rows>>,
+    ) -> Result<bool> {
+        Ok(false)
     }
 
     async fn create(&mut self, target: &Target, schema: &ReplicaSchema, id: Uuid) -> Result<()>;

@@ -1,5 +1,7 @@
-//! Compares a replica with its table. The database does it, so the memory here stays small.
+//! Compares a replica with its table. The database finds the rows that differ, so the memory here
+//! stays small.
 
+use async_stream::try_stream;
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -55,29 +57,23 @@ pub(super) async fn verify(
     check_comparable(ctx, target, &source, asked, &position).await?;
     let columns = position.schema.all();
     let columns = columns.into_iter().filter(|column| !column.is_row_hash()).collect_vec();
-    let expected = connection.create_staging(&columns, &[]).await?;
-    let snapshot_id = position.cursor.snapshot_id;
-    let (mut events, mut fields) = (rows_at(ctx, source, &position, retries).await?, Vec::new());
-    while let Some(event) = events.try_next().await? {
-        match event {
-            FeedEvent::Begin(step) => fields = step.columns,
-            FeedEvent::Rows(events) => {
-                let Some((_, rows)) = events_with("after", &events)? else { continue };
-                let rows = Rows::new(&rows, &fields, &columns, &position.schema.key)?;
-                connection.insert(&expected, rows).await?;
-            }
-            _ => {}
-        }
-    }
-
-    let statement = differences(&columns, &expected, &target.sql(), connection.dialect());
+    let rows = || expected_rows(ctx, source.clone(), &position, &columns, retries);
     let mut verification = Verification {
         target: target.to_string(),
-        snapshot_id,
+        snapshot_id: position.cursor.snapshot_id,
         missing_rows: 0,
         extra_rows: 0,
         examples: Vec::new(),
     };
+    if connection.surely_holds(target, &columns, rows()).await? {
+        return connection.commit().await.map(|()| verification);
+    }
+
+    let (expected, mut batches) = (connection.create_staging(&columns, &[]).await?, rows());
+    while let Some(rows) = batches.try_next().await? {
+        connection.insert(&expected, rows).await?;
+    }
+    let statement = differences(&columns, &expected, &target.sql(), connection.dialect());
     for row in connection.query(&statement, &[]).await? {
         let [missing, extra, surplus, values @ ..] = row.as_slice() else {
             return Err(Error::bug("a difference has no counts"));
@@ -95,7 +91,30 @@ pub(super) async fn verify(
 }
 
 /// The rows that a replica at `position` must hold.
-async fn rows_at(
+fn expected_rows<'a>(
+    ctx: &'a SessionContext,
+    source: TableSource,
+    position: &'a Position,
+    columns: &'a [&Column],
+    retries: usize,
+) -> BoxStream<'a, Result<Rows>> {
+    Box::pin(try_stream! {
+        let (mut events, mut fields) = (load_at(ctx, source, position, retries).await?, Vec::new());
+        while let Some(event) = events.try_next().await? {
+            match event {
+                FeedEvent::Begin(step) => fields = step.columns,
+                FeedEvent::Rows(events) => {
+                    let Some((_, rows)) = events_with("after", &events)? else { continue };
+                    yield Rows::new(&rows, &fields, columns, &position.schema.key)?;
+                }
+                _ => {}
+            }
+        }
+    })
+}
+
+/// The events of a first load that ends at `position`.
+async fn load_at(
     ctx: &SessionContext,
     source: TableSource,
     Position { request, cursor, .. }: &Position,

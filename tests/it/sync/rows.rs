@@ -80,6 +80,10 @@ fn a_duplicate_or_null_key_applies_nothing(db: &Db) {
     db.sync(table.path(), KEY).fails(1, "7001");
     assert!(db.columns().is_empty());
     table.rollback(good);
+    let among_many = ["CASE WHEN i = 9110 THEN 9042 ELSE i END", "'Bo'", "'NO'", "5"];
+    table.append(&table.generate(9000..9200, &among_many));
+    db.sync(table.path(), KEY).fails(1, "9042");
+    table.rollback(good);
     db.catch_up(&table, KEY);
     let before = db.sql("SELECT * FROM t");
 

@@ -8,7 +8,7 @@ use arrow::datatypes::{
     Date32Type, Decimal128Type, Time64MicrosecondType, TimestampMicrosecondType,
     TimestampNanosecondType,
 };
-use chrono::{DateTime, NaiveDate, NaiveTime};
+use chrono::{DateTime, NaiveDate, NaiveTime, Timelike, Utc};
 use uuid::Uuid;
 
 use super::rows::ColumnValues;
@@ -51,10 +51,13 @@ pub(crate) fn as_text(column: &ColumnValues) -> Result<Encode<'_>> {
         ValueKind::Decimal { precision, .. } => {
             let numbers = values.as_primitive::<Decimal128Type>();
             let limit = 10_u128.pow((*precision).into());
-            displayed(move |row| {
-                // Arrow would cut its digits.
-                let fits = numbers.value(row).unsigned_abs() < limit;
-                fits.then(|| numbers.value_as_string(row)).ok_or("more digits than its type")
+            Box::new(move |row, out| {
+                let number = numbers.value(row);
+                if number.unsigned_abs() >= limit {
+                    return Err("more digits than its type");
+                }
+                write_decimal(number, numbers.scale(), out);
+                Ok(())
             })
         }
         ValueKind::Uuid => {
@@ -74,18 +77,39 @@ pub(crate) fn as_text(column: &ColumnValues) -> Result<Encode<'_>> {
             displayed(move |row| {
                 let time =
                     DateTime::from_timestamp_micros(micros.value(row)).ok_or(OUT_OF_RANGE)?;
-                Ok(format!("{}{zone}", time.format("%F %T%.6f")))
+                Ok(timestamp(time, 6, zone))
             })
         }
         ValueKind::TimestampNs | ValueKind::TimestamptzNs => {
             let nanos = values.as_primitive::<TimestampNanosecondType>();
             displayed(move |row| {
-                let time = DateTime::from_timestamp_nanos(nanos.value(row));
-                Ok(format!("{}{zone}", time.format("%F %T%.9f")))
+                Ok(timestamp(DateTime::from_timestamp_nanos(nanos.value(row)), 9, zone))
             })
         }
         ValueKind::Unknown => Box::new(|_, _| Ok(())),
         other => return Err(Error::bug(format!("the type {other:?} is not stored as text"))),
+    })
+}
+
+/// As Arrow writes it, without a string for each value.
+fn write_decimal(number: i128, scale: i8, out: &mut Vec<u8>) {
+    let decimals = scale.max(0) as usize;
+    out.extend((number < 0).then_some(b'-'));
+    write!(out, "{:01$}", number.unsigned_abs(), decimals + 1).ok();
+    match scale {
+        1.. => out.insert(out.len() - decimals, b'.'),
+        _ => out.resize(out.len() + usize::from(scale.unsigned_abs()), b'0'),
+    }
+}
+
+/// `%F %T` and the `decimals`, several times as fast as by that pattern.
+fn timestamp(time: DateTime<Utc>, decimals: u32, zone: &'static str) -> impl Display {
+    let time = time.naive_utc();
+    let fraction = time.nanosecond() / 10_u32.pow(9 - decimals);
+    let (date, hour, minute, second) = (time.date(), time.hour(), time.minute(), time.second());
+    std::fmt::from_fn(move |f| {
+        let width = decimals as usize;
+        write!(f, "{date} {hour:02}:{minute:02}:{second:02}.{fraction:0width$}{zone}")
     })
 }
 
@@ -95,4 +119,34 @@ fn displayed<'a, T: Display>(value: impl Fn(usize) -> Result<T, Unfit> + 'a) -> 
         write!(out, "{}", value(row)?).ok();
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::datatypes::DecimalType;
+
+    use super::*;
+
+    #[test]
+    fn decimals_are_written_as_by_arrow() {
+        for number in [0, 5, -5, 100, -12_345, 10_i128.pow(38) - 1] {
+            for scale in [-2, 0, 2, 5, 38] {
+                let mut text = b"x".to_vec();
+                write_decimal(number, scale, &mut text);
+                let expected = Decimal128Type::format_decimal(number, 38, scale);
+                assert_eq!(String::from_utf8(text).unwrap(), format!("x{expected}"));
+            }
+        }
+    }
+
+    #[test]
+    fn timestamps_are_written_as_by_their_pattern() {
+        for micros in [0, -1, 1_700_000_000_000_120, 300 * 10_i64.pow(15), -70 * 10_i64.pow(15)] {
+            let time = DateTime::from_timestamp_micros(micros).unwrap();
+            for (decimals, pattern) in [(6, "%F %T%.6f+00:00"), (9, "%F %T%.9f+00:00")] {
+                let expected = time.format(pattern).to_string();
+                assert_eq!(timestamp(time, decimals, "+00:00").to_string(), expected);
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::stream::BoxStream;
 use itertools::Itertools;
 use parking_lot::Mutex;
 use rusqlite::config::DbConfig;
@@ -12,7 +13,7 @@ use uuid::Uuid;
 
 use super::session::{IS_NEGATIVE_ZERO, Session};
 use super::types::sql_type;
-use super::{inspect, migrate};
+use super::{compare, inspect, migrate};
 use crate::driver::SqliteFile;
 use crate::model::{Error, Result};
 use crate::sink::database::connection::{
@@ -240,6 +241,15 @@ impl Connection for Sqlite {
 
     async fn query(&mut self, statement: &str, parameters: &[&str]) -> Result<Vec<TextRow>> {
         self.session.query(statement, parameters).await
+    }
+
+    async fn surely_holds(
+        &mut self,
+        target: &Target,
+        columns: &[&Column],
+        rows: BoxStream<'_, Result<Rows>>,
+    ) -> Result<bool> {
+        compare::holds(&mut self.session, target, columns, rows).await
     }
 
     async fn create(&mut self, target: &Target, schema: &ReplicaSchema, id: Uuid) -> Result<()> {

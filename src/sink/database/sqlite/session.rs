@@ -11,7 +11,7 @@ use rusqlite::functions::FunctionFlags;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, InterruptHandle, ffi, params_from_iter};
 
-use super::types::{cells, definitions};
+use super::types::{Cells, definitions};
 use crate::driver::{DriverError, SqliteFile, bound_statement};
 use crate::model::{Error, Result, blocking, spawn};
 use crate::sink::database::connection::TextRow;
@@ -21,6 +21,7 @@ use crate::sink::database::replica::{Column, Refusal, Rows, duplicate_key, name_
 pub(super) const IS_NEGATIVE_ZERO: &str = "_iceberg_changes_is_negative_zero";
 /// The log would otherwise stay as large as the largest transaction.
 const MOST_IDLE_LOG_BYTES: usize = 4 << 20;
+const CELLS_AT_ONCE: usize = 128;
 
 pub(super) struct Session {
     connection: Arc<Mutex<Connection>>,
@@ -119,28 +120,11 @@ impl Session {
     }
 
     pub async fn insert(&mut self, table: &str, rows: Rows) -> Result<()> {
-        let columns: Vec<_> =
-            rows.columns.iter().map(|column| cells(&rows, column)).try_collect()?;
-        let (names, values) = (name_list(&rows.column_list()), vec!["?"; columns.len()].join(","));
-        let insert = format!("INSERT INTO {table} ({names}) VALUES ({values})");
+        let (table, cells) = (table.to_owned(), Cells::of_each_column(&rows)?);
         self.flush().await?;
         let connection = self.connection.clone();
-        let inserting = spawn(blocking(move || {
-            let connection = connection.lock();
-            let mut insert = connection.prepare_cached(&insert).map_err(failed)?;
-            for row in 0..rows.count {
-                let values = params_from_iter(columns.iter().map(|column| &column[row]));
-                insert.execute(values).map_err(|error| match error.sqlite_error() {
-                    // SQLite does not say which key it refused.
-                    Some(code) if code.extended_code.get() == ffi::SQLITE_CONSTRAINT_PRIMARYKEY => {
-                        duplicate_key(&rows.describe(row))
-                    }
-                    _ => failed(error),
-                })?;
-            }
-            Ok(())
-        }));
-        self.inserting = Some(inserting.boxed());
+        let inserting = blocking(move || insert(&connection.lock(), &table, &rows, &cells));
+        self.inserting = Some(spawn(inserting).boxed());
         Ok(())
     }
 
@@ -159,6 +143,37 @@ impl Session {
         }
         drop(interrupt);
     }
+}
+
+/// A statement takes several rows, since each opens the table and seeks its end anew.
+fn insert(connection: &Connection, table: &str, rows: &Rows, cells: &[Cells]) -> Result<()> {
+    let names = name_list(&rows.column_list());
+    let values = format!("({})", vec!["?"; cells.len()].join(","));
+    let mut done = 0;
+    for at_once in [(CELLS_AT_ONCE / cells.len().max(1)).max(1), 1] {
+        if rows.count - done < at_once {
+            continue;
+        }
+        // Any error ends the transaction. With `OR FAIL`, no journal is kept to undo the statement.
+        let all_values = vec![values.as_str(); at_once].join(",");
+        let insert = format!("INSERT OR FAIL INTO {table} ({names}) VALUES {all_values}");
+        let mut insert = connection.prepare_cached(&insert).map_err(failed)?;
+        while rows.count - done >= at_once {
+            let values =
+                (done..done + at_once).flat_map(|row| cells.iter().map(move |all| all.get(row)));
+            let inserted = insert.execute(params_from_iter(values));
+            inserted.map_err(|error| match error.sqlite_error() {
+                // SQLite does not say which key it refused, but counts the rows before it.
+                Some(code) if code.extended_code.get() == ffi::SQLITE_CONSTRAINT_PRIMARYKEY => {
+                    let before = (connection.changes() as usize).min(at_once - 1);
+                    duplicate_key(&rows.describe(done + before))
+                }
+                _ => failed(error),
+            })?;
+            done += at_once;
+        }
+    }
+    Ok(())
 }
 
 fn open(file: &SqliteFile, may_create: bool) -> Result<Connection, DriverError> {
@@ -180,7 +195,7 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
     path.exists().then_some((0, 0))
 }
 
-fn failed(error: rusqlite::Error) -> Error {
+pub(super) fn failed(error: rusqlite::Error) -> Error {
     failed_to("SQLite", error.into())
 }
 

@@ -1,56 +1,69 @@
 //! A replica's values in SQLite's storage classes.
 
-use arrow::array::{Array, AsArray};
+use arrow::array::{Array, AsArray, Float64Array, Int64Array, LargeBinaryArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type, Int64Type};
+use arrow::datatypes::DataType;
 use itertools::Itertools;
-use rusqlite::types::Value;
+use rusqlite::types::ValueRef;
 
-use crate::model::{Error, Result};
+use crate::model::Result;
 use crate::sink::database::replica::{Column, ColumnValues, Rows, ValueKind, as_text, quoted};
 
-pub(super) fn cells(rows: &Rows, column: &ColumnValues) -> Result<Vec<Value>> {
-    let values = &column.values;
-    Ok(match column.column.kind {
-        ValueKind::Boolean | ValueKind::Int | ValueKind::Long => {
-            let numbers = cast(values, &DataType::Int64)?;
-            let numbers = numbers.as_primitive::<Int64Type>().iter();
-            numbers.map(|number| number.map_or(Value::Null, Value::Integer)).collect()
-        }
-        ValueKind::Float | ValueKind::Double => {
-            let cell = |number: Option<f64>| match number {
-                None => Value::Null,
+/// The values of one column.
+pub(super) enum Cells {
+    Integers(Int64Array),
+    Reals(Float64Array),
+    Blobs(LargeBinaryArray),
+    Texts(LargeBinaryArray),
+}
+
+impl Cells {
+    pub fn of_each_column(rows: &Rows) -> Result<Vec<Self>> {
+        rows.columns.iter().map(|column| Self::new(rows, column)).collect()
+    }
+
+    fn new(rows: &Rows, column: &ColumnValues) -> Result<Self> {
+        let to = |kind| cast(&column.values, &kind);
+        Ok(match column.column.kind {
+            ValueKind::Boolean | ValueKind::Int | ValueKind::Long => {
+                Self::Integers(to(DataType::Int64)?.as_primitive().clone())
+            }
+            ValueKind::Float | ValueKind::Double => {
+                Self::Reals(to(DataType::Float64)?.as_primitive().clone())
+            }
+            ValueKind::Binary => Self::Blobs(to(DataType::LargeBinary)?.as_binary().clone()),
+            ValueKind::String => Self::Texts(to(DataType::LargeBinary)?.as_binary().clone()),
+            _ => Self::Texts(texts(rows, column)?),
+        })
+    }
+
+    pub fn get(&self, row: usize) -> ValueRef<'_> {
+        match self {
+            Self::Integers(all) if all.is_valid(row) => ValueRef::Integer(all.value(row)),
+            Self::Reals(all) if all.is_valid(row) => match all.value(row) {
                 // SQLite would store NULL.
-                Some(number) if number.is_nan() => Value::Text("NaN".to_owned()),
-                Some(number) => Value::Real(number),
-            };
-            cast(values, &DataType::Float64)?
-                .as_primitive::<Float64Type>()
-                .iter()
-                .map(cell)
-                .collect()
+                number if number.is_nan() => ValueRef::Text(b"NaN"),
+                number => ValueRef::Real(number),
+            },
+            Self::Blobs(all) if all.is_valid(row) => ValueRef::Blob(all.value(row)),
+            Self::Texts(all) if all.is_valid(row) => ValueRef::Text(all.value(row)),
+            _ => ValueRef::Null,
         }
-        ValueKind::Binary => {
-            let blobs = cast(values, &DataType::LargeBinary)?;
-            let blobs = blobs.as_binary::<i64>().iter();
-            blobs.map(|blob| blob.map_or(Value::Null, |blob| Value::Blob(blob.to_vec()))).collect()
+    }
+}
+
+fn texts(rows: &Rows, column: &ColumnValues) -> Result<LargeBinaryArray> {
+    let (mut encode, nulls) = (as_text(column)?, column.values.logical_nulls());
+    let (mut bytes, mut ends) = (Vec::new(), vec![0]);
+    for row in 0..rows.count {
+        if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+            encode(row, &mut bytes)
+                .map_err(|what| rows.cannot_hold("SQLite", &column.column, row, what))?;
         }
-        _ => {
-            let (mut encode, nulls) = (as_text(column)?, values.logical_nulls());
-            let cell = |row| {
-                if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-                    return Ok(Value::Null);
-                }
-                let mut text = Vec::new();
-                encode(row, &mut text)
-                    .map_err(|what| rows.cannot_hold("SQLite", &column.column, row, what))?;
-                String::from_utf8(text)
-                    .map(Value::Text)
-                    .map_err(|_| Error::bug("text is not UTF-8"))
-            };
-            (0..rows.count).map(cell).try_collect()?
-        }
-    })
+        ends.push(bytes.len() as i64);
+    }
+    Ok(LargeBinaryArray::try_new(OffsetBuffer::new(ends.into()), bytes.into(), nulls)?)
 }
 
 pub(super) fn definitions(columns: &[&Column]) -> String {
