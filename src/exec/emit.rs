@@ -7,7 +7,8 @@ use arrow::array::{
     TimestampMicrosecondArray, new_null_array,
 };
 use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use itertools::Itertools;
@@ -124,14 +125,13 @@ pub(super) struct Labeller {
 
 impl Labeller {
     pub fn new(query: &Query) -> Result<Self> {
-        let (output, schema, needed) =
-            (&query.output, query.output.schema(), query.needed_columns());
+        let (output, needed) = (&query.output, query.needed_columns());
         let labels = output.labels();
         let label =
             |at: &usize| at.checked_sub(output.table_columns().len()).map(|at| labels[at].1);
         Ok(Self {
             output: output.clone(),
-            needed: Arc::new(schema.project(&needed)?),
+            needed: query.schema_of(&needed)?,
             labels: needed.iter().map(label).collect(),
             projection: query
                 .projection
@@ -152,8 +152,13 @@ impl Labeller {
         is_unjudged: bool,
         metrics: &Metrics,
     ) -> Result<RecordBatch> {
-        let columns = self.needed.fields().iter().zip(&self.labels);
-        let columns = columns.map(|(field, label)| self.column(field, *label, commit, kind, rows));
+        let of_table = self.needed.fields().iter().zip(&self.labels);
+        let of_table = of_table.filter(|(_, label)| label.is_none()).map(|(field, _)| field);
+        let labels =
+            self.needed.fields().iter().zip(&self.labels).filter_map(|(field, label)| {
+                Some(self.column(field, (*label)?, commit, kind, rows))
+            });
+        let columns = values(of_table, kind, rows).chain(labels);
         let batch = batch_of(&self.needed, columns.try_collect()?, rows.num_rows())?;
         let key = if let RowKind::Keys(key) = kind { Some(key) } else { None };
         let Passed { rows, unjudged } = self.verdict.on(batch, kind.side(), key)?;
@@ -164,20 +169,12 @@ impl Labeller {
     fn column(
         &self,
         field: &Field,
-        label: Option<Label>,
+        label: Label,
         commit: &Commit,
         kind: RowKind,
         rows: &RecordBatch,
     ) -> Result<ArrayRef> {
         let count = rows.num_rows();
-        let blank = |field: &Field| new_null_array(field.data_type(), count);
-        let value =
-            |rows: &RecordBatch, field: &Field| match (rows.column_by_name(field.name()), kind) {
-                (Some(column), _) => Ok(column.clone()),
-                (None, RowKind::Keys(_)) => Ok(blank(field)),
-                (None, _) => Err(Error::bug("an output column was not read")),
-            };
-        let Some(label) = label else { return value(rows, field) };
         let width = rows.num_columns();
         let (half, fields) = match (label, kind, field.data_type()) {
             (Label::Before, RowKind::Updates, DataType::Struct(fields)) => (0..width / 2, fields),
@@ -210,13 +207,34 @@ impl Labeller {
             }
             _ => {
                 return Ok(constant(label, kind.name(&self.output), commit, count)
-                    .unwrap_or_else(|| blank(field)));
+                    .unwrap_or_else(|| new_null_array(field.data_type(), count)));
             }
         };
         let row = rows.project(&half.collect_vec())?;
-        let children = fields.iter().map(|field| value(&row, field)).try_collect()?;
+        let children = values(fields.iter(), kind, &row).try_collect()?;
         Ok(Arc::new(StructArray::try_new_with_length(fields.clone(), children, None, count)?))
     }
+}
+
+/// The table columns `fields` of `rows`. Each is sought from the one before, since most keep their order.
+fn values<'a>(
+    fields: impl Iterator<Item = &'a FieldRef>,
+    kind: RowKind,
+    rows: &RecordBatch,
+) -> impl Iterator<Item = Result<ArrayRef>> {
+    let (given, mut next) = (rows.schema_ref().fields(), 0);
+    fields.map(move |field| {
+        let found = (next..given.len()).chain(0..next).find(|at| given[*at].name() == field.name());
+        next = found.map_or(next, |at| at + 1);
+        match (found.map(|at| rows.column(at)), kind) {
+            (Some(column), _) if *field.data_type() == DataType::Utf8View => {
+                Ok(cast(column, field.data_type())?)
+            }
+            (Some(column), _) => Ok(column.clone()),
+            (None, RowKind::Keys(_)) => Ok(new_null_array(field.data_type(), rows.num_rows())),
+            (None, _) => Err(Error::bug("an output column was not read")),
+        }
+    })
 }
 
 /// The column of a label that is the same for all rows of one kind in a step.

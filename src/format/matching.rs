@@ -6,6 +6,7 @@
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
+use foldhash::HashMap;
 use iceberg::metadata_columns::{RESERVED_FIELD_ID_POS, RESERVED_FIELD_ID_ROW_ID};
 use iceberg::spec::{NestedField, NestedFieldRef, Transform, Type};
 use itertools::Itertools;
@@ -41,8 +42,12 @@ impl<'a> Matcher<'a> {
 
     /// The stored field that holds the field `id`. A partition value goes before the name mapping.
     pub fn find(&self, stored: &[StoredField], id: i32) -> Option<usize> {
-        let is_constant = self.constants.iter().any(|(other, _)| *other == id);
-        stored.iter().position(|field| field.id == Some(id) && !(field.is_mapped && is_constant))
+        stored.iter().position(|field| self.id_of(field) == Some(id))
+    }
+
+    fn id_of(&self, field: &StoredField) -> Option<i32> {
+        let is_constant = |id: &i32| self.constants.iter().any(|(other, _)| other == id);
+        field.id.filter(|id| !(field.is_mapped && is_constant(id)))
     }
 
     pub fn sources(
@@ -50,7 +55,11 @@ impl<'a> Matcher<'a> {
         wanted: &[NestedFieldRef],
         stored: &[StoredField],
     ) -> Result<Vec<Source>, ArrowError> {
-        let found = wanted.iter().map(|field| self.find(stored, field.id)).collect_vec();
+        // Of fields with one id, the first counts.
+        let places = stored.iter().enumerate().rev();
+        let places: HashMap<i32, usize> =
+            places.filter_map(|(at, field)| Some((self.id_of(field)?, at))).collect();
+        let found = wanted.iter().map(|field| places.get(&field.id).copied()).collect_vec();
         // The decoder gives the chosen columns in the file's order.
         let decoded = found.iter().flatten().sorted().dedup().collect_vec();
         let index = |at: usize| decoded.partition_point(|other| **other < at);

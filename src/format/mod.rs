@@ -26,5 +26,5 @@ pub(crate) use reader::FileReader;
 pub(crate) use reserved::{position_field, row_id_field};
 pub(crate) use row_set::RowSet;
 pub(crate) use scan::Batches;
-pub(crate) use selection::Selection;
+pub(crate) use selection::{Selection, viewed_if};
 pub(crate) use variant::canonical_variants;

@@ -1,5 +1,6 @@
 //! Which columns a scan reads, and which rows it may leave out.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
@@ -51,10 +52,11 @@ impl Selection {
         !self.tested.is_empty()
     }
 
-    pub(super) fn wants_view(&self, field_id: i32) -> bool {
-        let mut fields = self.fields.iter().zip(self.schema.fields());
-        fields
-            .any(|(field, arrow)| field.id == field_id && *arrow.data_type() == DataType::Utf8View)
+    /// The ids of the fields that it wants as views.
+    pub(super) fn viewed_ids(&self) -> HashSet<i32> {
+        let fields = self.fields.iter().zip(self.schema.fields());
+        let viewed = fields.filter(|(_, arrow)| *arrow.data_type() == DataType::Utf8View);
+        viewed.map(|(field, _)| field.id).collect()
     }
 
     pub fn with_test(mut self, test: PruningPredicate) -> Self {
@@ -68,7 +70,7 @@ impl Selection {
     }
 }
 
-pub(super) fn viewed_if(field: &FieldRef, is_viewed: bool) -> FieldRef {
+pub(crate) fn viewed_if(field: &FieldRef, is_viewed: bool) -> FieldRef {
     if is_viewed && *field.data_type() == DataType::Utf8 {
         return Arc::new(Field::clone(field).with_data_type(DataType::Utf8View));
     }

@@ -251,6 +251,7 @@ impl BoundFeed {
                 .cloned()
                 .unwrap_or_else(|| (0..self.schema.fields().len()).collect()),
             limit,
+            viewed: Vec::new(),
             is_restricted: self.options.policy.is_some(),
             filters: Filters {
                 filter_option: filter_option.try_collect()?,

@@ -84,7 +84,7 @@ pub(crate) fn deleted_fields(expr: &Expr, output: &Output) -> Vec<i32> {
 }
 
 /// An expression that is ready to run on any batch that has its columns.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Predicate {
     physical: Arc<dyn PhysicalExpr>,
     inputs: SchemaRef,

@@ -1,13 +1,16 @@
 //! What one query asks of a feed.
 
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::filters::{Filters, column_names};
-use crate::format::row_id_field;
-use crate::model::{Label, Output, Pairing};
+use crate::format::{row_id_field, viewed_if};
+use crate::model::{Label, Output, Pairing, Result};
 
 /// A feed with one query's filters, columns and limit pushed into it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,6 +21,8 @@ pub(crate) struct Query {
     /// Indexes into the output schema.
     pub projection: Vec<usize>,
     pub limit: Option<usize>,
+    /// The table's text columns that come out as `Utf8View`. No filter reads them.
+    pub viewed: Vec<String>,
     /// Whether its reader is under a policy, so that plans, counts and errors must tell nothing.
     pub is_restricted: bool,
     /// Expressions need a codec of their own.
@@ -28,6 +33,18 @@ pub(crate) struct Query {
 }
 
 impl Query {
+    pub fn is_viewed(&self, column: &str) -> bool {
+        self.viewed.iter().any(|name| name == column)
+    }
+
+    /// The `columns` of the output, in the types that they come out in.
+    pub fn schema_of(&self, columns: &[usize]) -> Result<SchemaRef> {
+        let schema = self.output.schema().project(columns)?;
+        let fields =
+            schema.fields().iter().map(|field| viewed_if(field, self.is_viewed(field.name())));
+        Ok(Arc::new(Schema::new(fields.collect_vec())))
+    }
+
     /// The output columns that are selected or filtered on, in order.
     pub fn needed_columns(&self) -> Vec<usize> {
         let schema = self.output.schema();

@@ -2,11 +2,13 @@
 
 use std::fs;
 
+use arrow::datatypes::DataType;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{col, lit};
 use futures::StreamExt;
 use iceberg::spec::Transform;
+use parquet::basic::Compression;
 
 use crate::harness::{Outcome, config, metric, run, session, session_with};
 use crate::support::{Mode, TestTable, orders};
@@ -300,4 +302,68 @@ async fn a_filter_that_few_rows_pass_reads_only_their_pages_of_other_columns() {
     assert_eq!(common.row_count(), 19_999);
     assert!(common.metric("bytes_read") < all_bytes * 5 / 4);
     assert_eq!(read(inserts, "id % 20000 = 1 OR id * 2 > 60000").await.row_count(), 10_001);
+}
+
+#[tokio::test]
+async fn the_values_that_a_filter_passed_stay_with_their_rows() {
+    let mut table = TestTable::new(2, orders());
+    table.layout.dictionaries = false;
+    table.append(&table.generate(0..40_000, &ROW));
+    let ctx = session_with(config().with_batch_size(500), RuntimeEnvBuilder::new());
+    let feed = format!("changes('{}', NULL)", table.path());
+    let query = format!("SELECT * FROM {feed} WHERE amount IN (7, 58, 99) AND id + 0 > 100");
+    let hidden = format!(
+        "SELECT * FROM (SELECT * FROM {feed} LIMIT 50000) WHERE amount IN (7, 58, 99) AND id > 100"
+    );
+    let found = run(&ctx, &query).await;
+    assert_eq!(found.row_count(), 1_197);
+    assert_eq!(found.rows(), run(&ctx, &hidden).await.rows());
+}
+
+#[tokio::test]
+async fn text_that_is_only_grouped_by_is_read_as_views() {
+    let mut table = paged_table(2);
+    table.commit(|commit| commit.update(Mode::CopyOnWrite, "id < 3", &[("country", "NULL")]));
+    let ctx = session_with(config().with_target_partitions(2), RuntimeEnvBuilder::new());
+    for (rest, is_viewed, expected) in [
+        ("count(*) FROM $f", true, ["NO 20001", "NULL 3", "SE 20002"]),
+        ("count(country) FROM $f", false, ["NO 20001", "NULL 0", "SE 20002"]),
+        ("count(*) FROM $f WHERE country IS NULL OR id < 2", false, ["NO 2", "NULL 3", "SE 2"]),
+    ] {
+        let rest = rest.replace("$f", &format!("changes('{}', NULL)", table.path()));
+        let found = run(&ctx, &format!("SELECT country, {rest} GROUP BY 1")).await;
+        assert_eq!(found.rows(), expected);
+        assert_eq!(found.batches[0].column(0).data_type(), &DataType::Utf8);
+        assert_eq!(found.explain().contains("CAST(country"), is_viewed, "{}", found.explain());
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_two_partitions_share_gives_each_row_once() {
+    let mut table = TestTable::new(2, orders());
+    (table.layout.file_rows, table.layout.dictionaries) = (20_000, false);
+    table.append(&table.generate(0..60_000, &["i", "repeat('x', 900)", "'SE'", "1"]));
+    let query = "SELECT count(*), count(DISTINCT id) FROM changes($t, NULL)";
+    let found = cold(&table, query).await;
+    assert_eq!((found.rows(), found.metric("files_read")), (vec!["60000 60000".into()], 4));
+}
+
+#[tokio::test]
+async fn rows_early_in_a_compressed_page_are_read_whole() {
+    let mut table = TestTable::new(2, orders());
+    table.layout.compression = Compression::ZSTD(Default::default());
+    (table.layout.page_rows, table.layout.dictionaries) = (50_000, false);
+    let name = "CASE WHEN i % 3 = 0 THEN NULL ELSE 'row ' || i END";
+    let amount = "CASE WHEN i % 5 = 0 THEN NULL ELSE i END";
+    table.append(&table.generate(0..150_000, &["i", name, "'SE'", amount]));
+    // Among them are those whose values lie where one of zstd's blocks ends.
+    for last in [0, 1, 16_383, 16_384, 16_385, 32_768, 49_999] {
+        let ids = [last / 2, last, 60_000 + last, 149_999].map(|id| id.to_string()).join(", ");
+        let select =
+            |rows| format!("SELECT id, name, country, amount FROM {rows} WHERE id IN ({ids})");
+        let all = select("(SELECT * FROM changes($t, NULL) LIMIT 150000)");
+        let found = cold(&table, &select("changes($t, NULL)")).await;
+        assert_eq!(found.rows(), cold(&table, &all).await.rows());
+        assert!(found.row_count() >= 3);
+    }
 }

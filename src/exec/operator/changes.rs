@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::DataType;
 use async_stream::try_stream;
 use datafusion::common::Statistics;
 use datafusion::common::stats::Precision;
@@ -34,7 +35,7 @@ use crate::exec::schedule::StepWork;
 use crate::exec::source::{RowSource, StepSource, file_reader, positions_cache};
 use crate::exec::step::run_steps;
 use crate::model::{Error, Metrics, Result, Side};
-use crate::request::Query;
+use crate::request::{Query, column_names};
 use crate::storage::{Cache, Files};
 
 /// An item of a feed in apply order.
@@ -84,6 +85,27 @@ impl ChangesExec {
 
     pub(super) fn with_replan(self, replan: Replan) -> Self {
         Self { dynamic: Some(DynamicFilters { filters: vec![], replan }), ..self }
+    }
+
+    /// This operator, if it can give any of its `columns` as `Utf8View`, with those that it can.
+    pub fn with_views(&self, columns: &[usize]) -> Result<Option<Self>> {
+        let Query { output, projection, filters, .. } = &self.spec.query;
+        let conjuncts = filters.conjuncts.iter().map(|conjunct| &conjunct.expr);
+        let filtered = conjuncts.chain(&filters.filter_option).flat_map(column_names).collect_vec();
+        let schema = self.schema();
+        let of_table = columns.iter().filter(|at| projection[**at] < output.table_columns().len());
+        let viewed = of_table.map(|at| schema.field(*at)).filter(|field| {
+            *field.data_type() == DataType::Utf8 && !filtered.contains(&field.name().as_str())
+        });
+        let viewed = viewed.map(|field| field.name().clone()).collect_vec();
+        let is_plain = self.spec.role == Role::Everything
+            && self.dynamic.as_ref().is_none_or(|dynamic| dynamic.filters.is_empty());
+        if viewed.is_empty() || !is_plain {
+            return Ok(None);
+        }
+        let mut spec = ExecSpec::clone(&self.spec);
+        spec.query.viewed.extend(viewed);
+        Self::new(Arc::new(spec), self.files.clone()).map(Some)
     }
 
     fn resources(&self, partition: usize, context: Arc<TaskContext>) -> Resources {

@@ -53,7 +53,7 @@ impl ExecSpec {
     pub(super) fn properties(&self, partitions: usize) -> Result<Arc<PlanProperties>> {
         let Query { output, projection, .. } = &self.query;
         let schema = if self.role.is_last() {
-            Arc::new(output.schema().project(projection)?)
+            self.query.schema_of(projection)?
         } else {
             tagged_schema(&self.query)
         };

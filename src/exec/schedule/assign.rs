@@ -1,7 +1,8 @@
-//! Gives each piece of each step, largest first, to the least loaded partition.
+//! Gives each piece of each step, largest first, to the least loaded partition. A streamed file
+//! that would overload it is cut, so that the partitions end together.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use iceberg::spec::NestedFieldRef;
@@ -38,7 +39,7 @@ pub(crate) fn schedule(
         .filter(|_| count > 1)
         .map(|bytes| if bytes == 0 { 0 } else { bytes.max(fair_share) });
     let compared = |group: FileGroup| (cost(group.changes()), Piece::Compared(group));
-    let (mut whole, mut shuffled) = (Assigner::new(plan, count), Assigner::new(plan, count));
+    let [mut whole, mut shuffled] = [(); 2].map(|()| Assigner::new(plan, count, fair_share));
     for (step, commit) in plan.steps.iter().zip(commits) {
         let keys = step.key_deletes.iter();
         let keys =
@@ -76,16 +77,18 @@ struct Assigner<'a> {
     plan: &'a DeltaPlan,
     partitions: Partitions,
     loads: Vec<u64>,
+    fair_share: u64,
     /// The partition of each run that has carried files.
     homes: BTreeMap<usize, usize>,
 }
 
 impl<'a> Assigner<'a> {
-    fn new(plan: &'a DeltaPlan, count: usize) -> Self {
+    fn new(plan: &'a DeltaPlan, count: usize, fair_share: u64) -> Self {
         Self {
             plan,
             partitions: vec![vec![]; count],
             loads: vec![0; count],
+            fair_share,
             homes: BTreeMap::new(),
         }
     }
@@ -103,22 +106,27 @@ impl<'a> Assigner<'a> {
             compared: vec![],
             bytes: 0,
         };
-        let mut load = |partition: Option<usize>, bytes: u64| {
-            let partition = partition.or(self.loads.iter().position_min()).unwrap_or(0);
-            self.loads[partition] = self.loads[partition].saturating_add(bytes);
-            partition
-        };
         // A run's carried files are read once, so one partition takes all of its steps.
         let home = run.filter(|_| step.deletes_carried_rows).map(|(at, run)| {
             let sizes = run.carried.iter().map(|carried| carried.file.size);
-            *self.homes.entry(at).or_insert_with(|| load(None, sizes.fold(0, u64::saturating_add)))
+            let bytes = || sizes.fold(0, u64::saturating_add);
+            *self.homes.entry(at).or_insert_with(|| load(&mut self.loads, None, bytes()))
         });
         let mut shares = BTreeMap::from_iter(
             home.map(|home| (home, StepWork { deletes_carried_rows: true, ..no_work() })),
         );
         pieces.sort_by_key(|(bytes, _)| Reverse(*bytes));
-        for (bytes, piece) in pieces {
-            let work = shares.entry(load(home, bytes)).or_insert_with(no_work);
+        let mut pieces = VecDeque::from(pieces);
+        while let Some((mut bytes, mut piece)) = pieces.pop_front() {
+            let room =
+                self.fair_share.saturating_sub(self.loads.iter().copied().min().unwrap_or(0));
+            if let (None, Piece::Streamed(side, part)) = (home, &mut piece)
+                && let Some(rest) = cut(part, room, bytes)
+            {
+                pieces.push_front((bytes - room, Piece::Streamed(*side, rest)));
+                bytes = room;
+            }
+            let work = shares.entry(load(&mut self.loads, home, bytes)).or_insert_with(no_work);
             work.bytes = work.bytes.saturating_add(bytes);
             match piece {
                 Piece::Keys(file) => work.key_deletes.push(file),
@@ -135,6 +143,26 @@ impl<'a> Assigner<'a> {
         self.partitions.retain(|works| !works.is_empty());
         self.partitions
     }
+}
+
+/// Adds `bytes` to `partition`, or else to the least loaded, which it returns.
+fn load(loads: &mut [u64], partition: Option<usize>, bytes: u64) -> usize {
+    let partition = partition.or(loads.iter().position_min()).unwrap_or(0);
+    loads[partition] = loads[partition].saturating_add(bytes);
+    partition
+}
+
+/// Leaves `part` with `room` of its `bytes`, and returns the rest, unless either would be small.
+fn cut(part: &mut FilePart, room: u64, bytes: u64) -> Option<FilePart> {
+    if part.change.has_equality_deletes || room.min(bytes.checked_sub(room)?) < PART_BYTES {
+        return None;
+    }
+    let rows = part.rows.clone().unwrap_or(0..u32::MAX);
+    let count =
+        part.change.file.record_count.min(rows.end.into()).checked_sub(rows.start.into())?;
+    let middle = rows.start + (u128::from(count) * u128::from(room) / u128::from(bytes)) as u32;
+    part.rows = Some(rows.start..middle);
+    Some(FilePart { change: part.change.clone(), rows: Some(middle..rows.end) })
 }
 
 /// Cuts a file into ranges of rows of about `part_bytes` each. The last has no end, since the

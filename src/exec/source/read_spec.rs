@@ -50,24 +50,26 @@ impl ReadSpec {
             |column: &&NestedFieldRef| watched.contains(&&*column.name) && !fields.contains(column);
         fields.extend(query.table_columns.iter().filter(is_missing).cloned().collect_vec());
 
-        let filter_option = query.filters.filter_option.iter().map(|expr| (expr, Keep::IfTrue));
-        let early = query
-            .before_comparing()
-            .filter(|c| purpose == Purpose::Compared && cannot_fail(&c.expr, &query.table_columns))
-            .map(|c| (&c.expr, c.rule.on(Side::Delete)));
         let schema = arrow_schema(&fields);
-        let compile = |(expr, keep)| Ok((Predicate::compile(expr, &schema, &query.props)?, keep));
-        let predicates = filter_option.clone().chain(early).map(compile).collect::<Result<_>>()?;
+        let compile = |expr, keep| Ok((Predicate::compile(expr, &schema, &query.props)?, keep));
+        let filter_option = query.filters.filter_option.iter();
+        let mut predicates: Vec<_> =
+            filter_option.map(|expr| compile(expr, Keep::IfTrue)).collect::<Result<_>>()?;
         let selection = Selection::new(fields).with_test(test);
         let narrowing = match purpose {
             Purpose::Streamed(side) => {
-                let conjuncts = query.on_table().map(|(c, _)| (&c.expr, c.rule.on(side)));
-                Narrowing::new(
-                    &selection,
-                    filter_option.chain(conjuncts).map(compile).collect::<Result<_>>()?,
-                )
+                let conjuncts = query.on_table().map(|(c, _)| compile(&c.expr, c.rule.on(side)));
+                let filters = predicates.iter().cloned().map(Ok).chain(conjuncts);
+                Narrowing::new(&selection, filters.collect::<Result<_>>()?)
             }
-            Purpose::Compared => None,
+            Purpose::Compared => {
+                let early =
+                    query.before_comparing().filter(|c| cannot_fail(&c.expr, &query.table_columns));
+                for conjunct in early {
+                    predicates.push(compile(&conjunct.expr, conjunct.rule.on(Side::Delete))?);
+                }
+                None
+            }
         };
         Ok(Self {
             selection: Arc::new(selection),
@@ -77,10 +79,12 @@ impl ReadSpec {
         })
     }
 
-    /// Reads the strings that no predicate needs as views, for rows that will mostly be dropped.
-    pub fn with_views(self) -> Self {
-        let is_free =
-            |name: &str| self.predicates.iter().all(|(predicate, _)| !predicate.reads(name));
+    /// Reads those strings as views that `is_chosen` picks and no predicate needs. Views keep their
+    /// pages alive, so they suit rows that are soon dropped.
+    pub fn with_views(self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let is_free = |name: &str| {
+            is_chosen(name) && self.predicates.iter().all(|(predicate, _)| !predicate.reads(name))
+        };
         let selection = Arc::unwrap_or_clone(self.selection).with_views(is_free);
         Self { selection: Arc::new(selection), ..self }
     }

@@ -82,13 +82,18 @@ impl RowSource {
     ) -> Result<Self> {
         let follower_cache = resources.context.session_config().get_extension::<FollowerCache>();
         let positions = follower_cache.as_ref().map_or(positions, |cache| cache.positions.clone());
-        let spec = |purpose| ReadSpec::new(&query, purpose).map(Arc::new);
+        let streamed = |side| {
+            let spec = ReadSpec::new(&query, Purpose::Streamed(side));
+            spec.map(|spec| Arc::new(spec.with_views(|name| query.is_viewed(name))))
+        };
         Ok(Self {
             layout: ComparedColumns::of(&query.output)?,
             position_deletes: PositionDeletes::new(reader.clone(), positions),
-            streamed: Sides::try_from_fn(|side| spec(Purpose::Streamed(side)))?,
-            compared: spec(Purpose::Compared)?,
-            aligned: Arc::new(ReadSpec::with_positions(&query, Purpose::Compared)?.with_views()),
+            streamed: Sides::try_from_fn(streamed)?,
+            compared: Arc::new(ReadSpec::new(&query, Purpose::Compared)?),
+            aligned: Arc::new(
+                ReadSpec::with_positions(&query, Purpose::Compared)?.with_views(|_| true),
+            ),
             query,
             resources,
             reader,

@@ -230,7 +230,10 @@ impl Chunk {
             return Ok(Some(Loaded::gap(rows)));
         }
 
-        let page = self.unpack(fetcher, &header).await?;
+        let wanted_rows = whole_rows.clone().and_then(|rows| {
+            wanted.range(rows.clone()).next_back().map(|last| (last - rows.start) as usize + 1)
+        });
+        let page = self.unpack(fetcher, &header, wanted_rows).await?;
         let (rows, queued) = match whole_rows {
             Some(rows) => (rows.clone(), Queued::Whole { page: page.clone(), rows: rows.len() }),
             None => {
@@ -245,7 +248,9 @@ impl Chunk {
                 (rows, Queued::Open { page: page.clone(), continues_row: count.continues_row })
             }
         };
-        let row_bytes = self.file.decode(|| self.sizer.row_bytes(&page, rows.len()))?;
+        let is_cut = page.buffer().len() < header.unpacked_bytes;
+        let unpacked_rows = wanted_rows.filter(|_| is_cut).unwrap_or(rows.len());
+        let row_bytes = self.file.decode(|| self.sizer.row_bytes(&page, unpacked_rows))?;
         Ok(Some(Loaded { rows, queued, unpacked_bytes: page.buffer().len() as u64, row_bytes }))
     }
 
@@ -270,7 +275,7 @@ impl Chunk {
                         .corrupt("a dictionary is not the first page of its column"));
                 }
                 PageKind::Dictionary => {
-                    let dictionary = self.unpack(fetcher, &header).await?;
+                    let dictionary = self.unpack(fetcher, &header, None).await?;
                     self.sizer.set_dictionary(&dictionary);
                     self.dictionary = Some(dictionary);
                 }
@@ -279,12 +284,19 @@ impl Chunk {
         Ok(None)
     }
 
-    async fn unpack(&mut self, fetcher: &mut Fetcher, header: &PageHeader) -> Result<Page> {
+    async fn unpack(
+        &mut self,
+        fetcher: &mut Fetcher,
+        header: &PageHeader,
+        wanted_rows: Option<usize>,
+    ) -> Result<Page> {
         if header.unpacked_bytes > LARGE_PAGE_BYTES {
             self.memory.new_empty().try_grow(header.unpacked_bytes)?;
         }
         let stored = self.bytes.take(fetcher, header.stored_bytes).await?;
-        let page = self.file.decode(|| self.unpacker.unpack(stored, header.unpacked_bytes))?;
+        let page = self
+            .file
+            .decode(|| self.unpacker.unpack(stored, header.unpacked_bytes, wanted_rows))?;
         page.ok_or_else(|| self.file.corrupt("a column is longer than its footer says"))
     }
 }

@@ -88,8 +88,9 @@ pub(in crate::format) async fn fetch_footer(
 fn columns(file: &ParquetFile, binding: &Binding, selection: &Selection) -> Result<FieldLevels> {
     let schema = file.metadata.file_metadata().schema_descr();
     let nanos = |id| wants_nanoseconds(&selection.fields, id);
+    let viewed = selection.viewed_ids();
     let wanted = binding.stored.iter().map(|field| {
-        let is_viewed = field.id.is_some_and(|id| selection.wants_view(id));
+        let is_viewed = field.id.is_some_and(|id| viewed.contains(&id));
         viewed_if(&with_int96_units(field, schema, &nanos), is_viewed)
     });
     let wanted: Fields = wanted.collect();

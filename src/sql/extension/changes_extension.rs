@@ -24,7 +24,8 @@ use crate::sql::live;
 use crate::sql::placed::{Place, Placed};
 use crate::sql::resolve::IcebergFactory;
 use crate::sql::rule::{
-    KeepDeletes, MarkFilters, MatchApplyOrder, NeedsGrant, OnePlan, ShallowExpressions,
+    GroupByViews, KeepDeletes, MarkFilters, MatchApplyOrder, NeedsGrant, OnePlan,
+    ShallowExpressions,
 };
 use crate::sql::workaround::{self, Scope};
 use crate::storage::Caches;
@@ -103,8 +104,10 @@ impl ChangesExtension {
         ];
         analyzer_rules.extend(workaround::analyzer_rules(scope));
         let keep_deletes = vec![Placed { rule: Arc::new(KeepDeletes) as _, place: Place::First }];
-        let apply_order =
-            vec![Placed { rule: Arc::new(MatchApplyOrder) as _, place: Place::First }];
+        let for_speed = vec![
+            Placed { rule: Arc::new(MatchApplyOrder) as _, place: Place::First },
+            Placed { rule: Arc::new(GroupByViews) as _, place: Place::Before("SanityCheckPlan") },
+        ];
         Self {
             table_functions: Function::ALL.into_iter().map(function).collect(),
             scalar_functions: scalar_functions().collect(),
@@ -117,7 +120,7 @@ impl ChangesExtension {
             ]
             .concat(),
             physical_optimizer_rules: [
-                apply_order,
+                for_speed,
                 workaround::physical_rules(scope),
                 live::physical_rules(),
             ]
