@@ -84,13 +84,14 @@ pub use table::{Content, ContentFile, LoadedTable, Snapshot, SnapshotRef};
 // For the command and the Python package, which may change them in any release.
 #[cfg(feature = "command")]
 #[doc(hidden)]
-pub use self::cli::{default_memory_limit, parse_size};
+pub use self::cli::{default_memory_limit, parse_size, reader_config};
 #[doc(hidden)]
 pub use self::{
-    model::{FIRST_RETRY_DELAY, Remedy, default_retries, escape_controls},
+    model::{FIRST_RETRY_DELAY, Remedy, default_retries, escape_controls, relabelled},
     output::schema_with_field_ids,
+    request::snapshot_at,
     sink::unbuffered_stdout,
-    sql::list_snapshots,
+    sql::{LogEntry, commit_log, list_snapshots},
 };
 
 /// Compiles the manual's examples.

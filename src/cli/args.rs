@@ -30,9 +30,61 @@ pub struct SqlArgs {
 pub struct LogArgs {
     /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
     pub table: String,
+    /// A row for each of the table's `commits`, or for each of their `snapshots` [default: commits on a terminal, else snapshots]
+    #[arg(long, value_name = "commits|snapshots")]
+    pub steps: Option<Steps>,
     /// [default: table on a terminal, else jsonl]
     #[arg(long, ignore_case = true, value_parser = format())]
     pub format: Option<OutputFormat>,
+    #[command(flatten)]
+    pub session: SessionArgs,
+}
+
+#[derive(Args)]
+pub struct ShowArgs {
+    /// A table's folder, metadata file or URL, or [CATALOG.]NAMESPACE.TABLE
+    pub table: String,
+    /// The commit [default: main]
+    #[arg(allow_negative_numbers = true)]
+    pub bound: Option<String>,
+    /// Show at most this many changed rows
+    #[arg(long, short = 'n', value_name = "N", default_value = "10")]
+    pub limit: usize,
+    /// Show one of the table's `commits`, or only one of their `snapshots`
+    #[arg(long, value_name = "commits|snapshots", default_value = "commits")]
+    pub steps: Steps,
+    #[command(flatten)]
+    pub rows: RowArgs,
+    #[command(flatten)]
+    pub session: SessionArgs,
+}
+
+#[derive(Args)]
+pub struct DiffArgs {
+    /// The old side: a table's folder, metadata file or URL, [CATALOG.]NAMESPACE.TABLE, or a query
+    pub a: String,
+    /// The new side
+    pub b: String,
+    /// Read A at this bound [default: main]
+    #[arg(long, value_name = "BOUND", allow_negative_numbers = true)]
+    pub from: Option<String>,
+    /// Read B at this bound [default: main]
+    #[arg(long, value_name = "BOUND", allow_negative_numbers = true)]
+    pub to: Option<String>,
+    /// One row per event, with `before` and `after`
+    #[arg(long)]
+    pub events: bool,
+    /// Print the counts, and how many updates touched each column, in place of the rows
+    #[arg(long, conflicts_with = "format")]
+    pub stat: bool,
+    /// Exit with 1 if they differ, with 0 if not, and with 128 after an error
+    #[arg(long)]
+    pub exit_code: bool,
+    /// [default: diff on a terminal, else jsonl]
+    #[arg(long, ignore_case = true, value_parser = format())]
+    pub format: Option<OutputFormat>,
+    #[command(flatten)]
+    pub rows: RowArgs,
     #[command(flatten)]
     pub session: SessionArgs,
 }
@@ -69,6 +121,9 @@ pub struct ReadArgs {
     /// Print each commit's inserts, updates and deletes with a bar, in place of its rows
     #[arg(long, conflicts_with_all = ["cursor", "exec", "format", "metrics"])]
     pub stat: bool,
+    /// Start with the current rows, and do so again once the cursor has expired; Debezium's formats first send a truncate event
+    #[arg(long, conflicts_with = "stat")]
+    pub reload: bool,
     /// Go on through renames and new defaults: those that lead to this schema, or any
     #[arg(long, value_name = "ID|any")]
     pub accept_schema: Option<AcceptSchema>,
@@ -96,21 +151,11 @@ pub struct FeedArgs {
     /// One row per event, with `before` and `after`
     #[arg(long)]
     pub events: bool,
-    /// Pair a step's delete and insert with equal values in these columns into an update
-    #[arg(long, value_name = "A,B")]
-    key: Option<String>,
-    /// Pair updates by --key, else the table's identifier fields, else v3 row ids
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    updates: Option<bool>,
+    #[command(flatten)]
+    rows: RowArgs,
     /// One step for the whole window
     #[arg(long)]
     net: bool,
-    /// Watch and output only these columns
-    #[arg(long, value_name = "A,B")]
-    columns: Option<String>,
-    /// Watch only the rows where this SQL predicate is true
-    #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
-    filter: Option<String>,
     /// Equality deletes as whole `rows`, or as their `keys` alone
     #[arg(long, value_name = "rows|keys", default_value = "rows")]
     deletes: Deletes,
@@ -127,17 +172,40 @@ pub struct FeedArgs {
 
 impl FeedArgs {
     pub fn options(&self) -> Result<ChangesOptions> {
+        let options = self.rows.options(self.events)?.with_net(self.net).with_deletes(self.deletes);
+        Ok(options
+            .with_dialect(self.dialect)
+            .with_steps(self.steps)
+            .with_compactions(self.compactions))
+    }
+}
+
+/// Which rows and columns are compared, and how they pair.
+#[derive(Args)]
+#[command(next_help_heading = "Feed options")]
+pub struct RowArgs {
+    /// Pair a delete and an insert with equal values in these columns into an update
+    #[arg(long, value_name = "A,B")]
+    key: Option<String>,
+    /// Pair updates by --key, else the table's identifier fields, else v3 row ids
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    updates: Option<bool>,
+    /// Watch and output only these columns
+    #[arg(long, value_name = "A,B")]
+    columns: Option<String>,
+    /// Watch only the rows where this SQL predicate is true
+    #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
+    filter: Option<String>,
+}
+
+impl RowArgs {
+    pub fn options(&self, events: bool) -> Result<ChangesOptions> {
         let names = |list: &Option<String>| {
             let names = list.as_deref().map(ChangesOptions::split_names).transpose();
             names.map_err(|error| Failure::WrongFlags(error.to_string()))
         };
-        let mut options = ChangesOptions::new()
-            .with_net(self.net)
-            .with_deletes(self.deletes)
-            .with_dialect(self.dialect)
-            .with_steps(self.steps)
-            .with_compactions(self.compactions)
-            .with_shape(if self.events { Shape::Events } else { Shape::Rows });
+        let shape = if events { Shape::Events } else { Shape::Rows };
+        let mut options = ChangesOptions::new().with_shape(shape);
         options.key = names(&self.key)?;
         options.columns = names(&self.columns)?;
         options.updates = self.updates;
@@ -196,8 +264,12 @@ pub(super) fn format() -> impl TypedValueParser<Value = OutputFormat> {
             OutputFormat::Arrow => value.help("An Arrow IPC stream"),
             OutputFormat::Parquet => value.help("One Parquet file"),
             OutputFormat::Xlsx => value.help("A spreadsheet, for people"),
-            OutputFormat::Diff => value.help("Events in red and green, for `read --events`"),
-            OutputFormat::Debezium => value.help("Events in Debezium's JSON envelope, for `read`"),
+            OutputFormat::Diff => {
+                value.help("Events in red and green, for `diff` and `read --events`")
+            }
+            OutputFormat::Debezium => {
+                value.help("Events in Debezium's JSON envelope, for `read` and `diff`")
+            }
             OutputFormat::DebeziumKeyed => value.help("The same after a key and a tab, for kcat"),
         }
     };

@@ -4,14 +4,15 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 
-use crate::cli::args::{LogArgs, ReadArgs, SqlArgs};
+use crate::cli::args::{DiffArgs, LogArgs, ReadArgs, ShowArgs, SqlArgs};
 use crate::cli::logging::LogFormat;
 use crate::cli::sync_args::{StatusArgs, SyncArgs};
 
 const EXAMPLES: &str = "\
 Examples:
   iceberg-changes log ./warehouse/shop/orders
-  iceberg-changes read ./warehouse/shop/orders --from main~1 --events --key id --format diff
+  iceberg-changes show ./warehouse/shop/orders main~1 --key id
+  iceberg-changes diff prod.shop.orders staging.shop.orders --key id --stat
   iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
   iceberg-changes sync prod.shop.orders postgresql://app@db/shop --follow
   iceberg-changes sql \"SELECT * FROM changes('t', 'main~3')\" --table t=s3://lake/shop/orders
@@ -33,8 +34,8 @@ Examples:
   iceberg-changes read prod.shop.orders --from '2025-06-01 12:00' --net --format csv
   iceberg-changes read prod.shop.orders --cursor orders.json --follow --exec ./apply.sh
 
-A bound is a snapshot id, a branch or tag, main~2, main...audit, seq:41, a time (UTC unless
-zoned), '2 hours ago' or yesterday.";
+A bound is a snapshot id, a branch or tag, main...audit, seq:41, a time (UTC unless zoned),
+'2 hours ago' or yesterday. ~2 after any of them means two commits earlier.";
 
 const SYNC_EXAMPLES: &str = "\
 Examples:
@@ -54,6 +55,17 @@ const LOG_EXAMPLES: &str = "\
 Examples:
   iceberg-changes log ./orders
   iceberg-changes log shop.orders --catalog prod --format jsonl";
+
+const SHOW_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes show ./orders --key id
+  iceberg-changes show prod.shop.orders 4120983 --key id -n 50";
+
+const DIFF_EXAMPLES: &str = "\
+Examples:
+  iceberg-changes diff prod.shop.orders staging.shop.orders --key id --stat
+  iceberg-changes diff ./orders ./orders --from yesterday --to audit --exit-code
+  iceberg-changes diff prod.shop.totals \"SELECT country, sum(amount) AS total FROM prod.shop.orders GROUP BY 1\"";
 
 /// An exact change feed for Apache Iceberg tables
 #[derive(Parser)]
@@ -89,7 +101,7 @@ impl Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run SQL with changes(), change_events(), history() and table_at(), or open a shell
+    /// Run SQL with changes(), change_events(), history(), table_at() and diff(), or open a shell
     #[command(after_help = SQL_EXAMPLES)]
     Sql {
         #[command(flatten)]
@@ -107,9 +119,15 @@ pub enum Command {
     /// Show how far a database's replicas, or a cursor file, are behind
     #[command(after_help = STATUS_EXAMPLES)]
     Status(StatusArgs),
-    /// List a table's snapshots, newest first
+    /// List a table's commits, newest first
     #[command(after_help = LOG_EXAMPLES)]
     Log(LogArgs),
+    /// Show one commit: who and when, what it changed in each column, and its first rows
+    #[command(after_help = SHOW_EXAMPLES)]
+    Show(ShowArgs),
+    /// Write the changes that turn one table or view into another
+    #[command(after_help = DIFF_EXAMPLES)]
+    Diff(DiffArgs),
     /// Start the scheduler of a Ballista cluster, for `sql --ballista`
     #[cfg(feature = "ballista")]
     Scheduler(crate::cli::cluster::SchedulerArgs),

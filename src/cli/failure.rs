@@ -19,6 +19,10 @@ pub enum Failure {
     SchemaChanged(String),
     /// The reader of stdout has gone, as `head` does.
     ClosedPipe,
+    /// `diff --exit-code` found a difference.
+    Differs,
+    /// An error of `diff --exit-code`, which must not pass for a difference.
+    Fatal(String),
 }
 
 impl Failure {
@@ -31,21 +35,24 @@ impl Failure {
     pub fn message(&self) -> &str {
         match self {
             Failure::Error(message)
+            | Failure::Fatal(message)
             | Failure::WrongFlags(message)
             | Failure::NeedsFullReload(message)
             | Failure::SchemaChanged(message) => message,
             Failure::ClosedPipe => "stdout was closed",
+            Failure::Differs => "they differ",
         }
     }
 
     /// Prints the message, and returns the exit code.
     pub fn report(self) -> u8 {
         let (code, message) = match self {
-            Failure::ClosedPipe => return 1,
+            Failure::ClosedPipe | Failure::Differs => return 1,
             Failure::Error(message) => (1, message),
             Failure::WrongFlags(message) => (2, message),
             Failure::NeedsFullReload(message) => (3, message),
             Failure::SchemaChanged(message) => (4, message),
+            Failure::Fatal(message) => (128, message),
         };
         print_error(&message);
         code

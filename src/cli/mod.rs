@@ -4,6 +4,7 @@ mod args;
 #[cfg(feature = "ballista")]
 mod cluster;
 mod commands;
+mod diff;
 mod failure;
 mod log;
 mod logging;
@@ -12,10 +13,12 @@ mod progress;
 mod query;
 mod read;
 mod session;
+mod show;
 mod signals;
 mod stat;
 mod status;
 mod stdout;
+mod summary;
 mod sync;
 mod sync_args;
 mod views;
@@ -25,7 +28,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use args::parse_size;
-pub use session::default_memory_limit;
+pub use session::{default_memory_limit, reader_config};
 
 use commands::{Cli, Command};
 use failure::{Failure, Result};
@@ -51,7 +54,14 @@ pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
 fn run(command: Command) -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     // Each thread that reads a local file keeps a heap of its own. Servers block theirs for longer.
-    if matches!(command, Command::Sql { .. } | Command::Read(_) | Command::Sync(_)) {
+    if matches!(
+        command,
+        Command::Sql { .. }
+            | Command::Read(_)
+            | Command::Sync(_)
+            | Command::Show(_)
+            | Command::Diff(_)
+    ) {
         runtime.max_blocking_threads(2 * std::thread::available_parallelism()?.get().max(2));
     }
     let runtime = runtime.enable_all().build()?;
@@ -66,6 +76,8 @@ fn run(command: Command) -> Result<()> {
         Command::Sync(args) => runtime.block_on(sync::run(*args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Log(args) => runtime.block_on(log::run(args)),
+        Command::Show(args) => runtime.block_on(show::run(args)),
+        Command::Diff(args) => runtime.block_on(diff::run(args)),
         #[cfg(feature = "ballista")]
         Command::Scheduler(args) => runtime.block_on(cluster::scheduler::run(args)),
         #[cfg(feature = "ballista")]

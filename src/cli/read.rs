@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use datafusion::prelude::SessionConfig;
 use datafusion_iceberg_changes::{
-    Bound, CacheBudgets, Caches, ChangeFeed, CommandSink, CursorFile, Delivery, Ending, Error,
-    FIRST_RETRY_DELAY, OutputFormat, SchemaChange, Sink, StdoutSink, TableSource, default_retries,
+    Bound, ChangeFeed, CommandSink, CursorFile, Delivery, Ending, Error, FIRST_RETRY_DELAY,
+    OutputFormat, SchemaChange, Sink, StdoutSink, TableSource, default_retries,
 };
 
 use crate::cli::args::ReadArgs;
@@ -15,27 +14,20 @@ use crate::cli::monitor::Monitor;
 use crate::cli::progress::{Progress, WithProgress};
 use crate::cli::{session, signals, stat, stdout};
 
-/// A reader needs only the newest commits again, so larger caches would just fill with old ones.
-const CACHES: CacheBudgets = CacheBudgets {
-    table_metadata: 8 << 20,
-    manifest_lists: 4 << 20,
-    manifests: 16 << 20,
-    footers: 4 << 20,
-};
-
-pub fn config() -> SessionConfig {
-    SessionConfig::new().with_extension(Arc::new(Caches::new(CACHES)))
-}
-
 pub async fn run(mut args: ReadArgs) -> Result<()> {
     args.feed.events |= args.stat || args.format.is_some_and(OutputFormat::is_debezium);
     if args.exec.as_ref().is_some_and(|command| command.trim().is_empty()) {
         return Err(Failure::WrongFlags("--exec has no command".to_owned()));
     }
+    if args.reload && args.exec.is_none() && !args.format.is_some_and(OutputFormat::is_debezium) {
+        let problem = "--reload needs --format debezium or debezium-keyed, or --exec, \
+                       since other output cannot say that the earlier rows are gone";
+        return Err(Failure::WrongFlags(problem.to_owned()));
+    }
     let style = stdout::style();
     let is_for_terminal = style.on_terminal && args.exec.is_none();
     let format = stdout::choose_format(args.format, is_for_terminal, args.feed.events)?;
-    let ctx = session::context(&args.session, config())?;
+    let ctx = session::context(&args.session, session::reader_config())?;
     let source = match &args.query {
         Some(query) => Arc::new(session::resolver(&args.session)?).view(query, vec![], vec![]),
         None => session::source(&args.session, args.table.as_deref().unwrap_or_default())?,
@@ -93,6 +85,7 @@ fn feed(args: &ReadArgs, source: TableSource) -> Result<ChangeFeed> {
         .with_accepted_schema(args.accept_schema.unwrap_or_default())
         .with_disk_cache(args.disk_cache as u64)
         .with_retries(retries(args), FIRST_RETRY_DELAY);
+    let feed = if args.reload { feed.with_reloads() } else { feed };
     Ok(if args.follow { feed.with_follow(args.poll_interval) } else { feed })
 }
 
@@ -111,7 +104,7 @@ fn with_remedy(error: Error, cursor: Option<&Path>, reached: Option<i64>) -> Fai
     match (Failure::from(error), cursor) {
         (Failure::NeedsFullReload(message), Some(path)) => Failure::NeedsFullReload(format!(
             "{message}\nTo reload: empty the replica, remove {0} and any {0}.next, \
-             and read with --net and no --from.",
+             and read with --net and no --from. With --exec or a debezium format, --reload does that.",
             path.display()
         )),
         (Failure::ClosedPipe, Some(_)) => {

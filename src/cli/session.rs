@@ -5,12 +5,27 @@ use std::sync::Arc;
 
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{ChangesExtension, TableResolver, TableSource};
+use datafusion_iceberg_changes::{
+    CacheBudgets, Caches, ChangesExtension, TableResolver, TableSource,
+};
 use itertools::Itertools;
 use sysinfo::{MemoryRefreshKind, System};
 
 use crate::cli::args::SessionArgs;
 use crate::cli::failure::{Failure, Result};
+
+/// A reader needs only the newest commits again, so larger caches would just fill with old ones.
+const CACHES: CacheBudgets = CacheBudgets {
+    table_metadata: 8 << 20,
+    manifest_lists: 4 << 20,
+    manifests: 16 << 20,
+    footers: 4 << 20,
+};
+
+/// For a session that follows tables.
+pub fn reader_config() -> SessionConfig {
+    SessionConfig::new().with_extension(Arc::new(Caches::new(CACHES)))
+}
 
 /// The stores and memory pool that the flags ask for.
 pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
@@ -30,7 +45,7 @@ pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionConte
     Ok(ctx)
 }
 
-/// The table that `read` or `log` names.
+/// The table that a command names.
 pub fn source(args: &SessionArgs, table: &str) -> Result<TableSource> {
     Ok(resolver(args)?.source(table)?)
 }

@@ -9,6 +9,8 @@ use datafusion::prelude::SessionContext;
 use futures::FutureExt;
 use tokio::sync::oneshot;
 
+use crate::cli::failure::{Failure, Result};
+
 /// How long a query may take to stop. It cannot while a full pipe blocks its output.
 const QUERY_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -31,6 +33,21 @@ pub fn stop_at_once(ctx: &SessionContext) -> io::Result<impl Future<Output = ()>
 /// Is ready at the first signal, for a query, which is then dropped.
 pub fn stop_query(ctx: &SessionContext) -> io::Result<impl Future<Output = ()> + use<>> {
     stop_request(ctx, async { tokio::time::sleep(QUERY_PATIENCE).await })
+}
+
+/// Runs `work`, which the first signal ends as a failure.
+pub async fn unless_stopped<T>(
+    ctx: &SessionContext,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = stop_query(ctx)? => {
+            remove_spill_files(&ctx.runtime_env().disk_manager);
+            Err(Failure::Error("stopped by a signal".to_owned()))
+        }
+        outcome = work => outcome,
+    }
 }
 
 /// From the first signal on, the process has until `patience` is ready or a second one comes.

@@ -1,6 +1,8 @@
 //! The format and style that suit stdout.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
+
+use chrono::DateTime;
 
 use datafusion_iceberg_changes::{OutputFormat, OutputStyle};
 
@@ -27,11 +29,24 @@ pub fn choose_format(
             Err(Failure::WrongFlags("--format diff needs `read --events`".to_owned()))
         }
         Some(format) if format.is_debezium() && !of_events => {
-            Err(Failure::WrongFlags(format!("--format {format} is only for `read`")))
+            Err(Failure::WrongFlags(format!("--format {format} is only for `read` and `diff`")))
         }
         Some(format) if format.is_binary() && on_terminal => Err(Failure::WrongFlags(format!(
             "--format {format} is binary; redirect it to a file or pipe"
         ))),
         Some(format) => Ok(format),
     }
+}
+
+pub fn print(line: &str) -> Result<()> {
+    writeln!(std::io::stdout(), "{}", line.trim_end()).map_err(|error| match error.kind() {
+        std::io::ErrorKind::BrokenPipe => Failure::ClosedPipe,
+        _ => error.into(),
+    })
+}
+
+/// A commit's time, to the second.
+pub fn time(timestamp_ms: i64) -> String {
+    let time = DateTime::from_timestamp_millis(timestamp_ms);
+    time.map_or_else(String::new, |time| time.format("%FT%TZ").to_string())
 }

@@ -46,7 +46,7 @@ pub async fn run(args: SyncArgs) -> Result<()> {
     if let Some(count) = args.connections {
         database = database.with_connections(count.get());
     }
-    let ctx = session::context(&args.session, read::config())?;
+    let ctx = session::context(&args.session, session::reader_config())?;
     let resolver = Arc::new(session::resolver(&args.session)?);
     let mut sources: Vec<_> = tables.iter().map(|table| resolver.source(table)).try_collect()?;
     if let Some((query, name)) = args.query.as_ref().zip(args.into.as_ref()) {

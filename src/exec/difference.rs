@@ -11,14 +11,14 @@ use futures::{StreamExt, TryStreamExt};
 use super::compare::{Changes, ComparedColumns, cancel};
 use super::emit::{Emitter, Labeller, StepItem, StepStream};
 use super::runtime::{Cores, Resources, SpillBuffer, SpillBuffers};
-use super::step::cancel_and_pair;
+use super::step::settle_all;
 use crate::model::{Metrics, Result, Shape, Side, Sides};
 use crate::request::{Commit, Query};
 
 type Batches = BoxStream<'static, Result<RecordBatch>>;
 
 #[derive(Clone)]
-pub(crate) struct Differ(Resources);
+pub(crate) struct Differ(pub(super) Resources);
 
 impl Differ {
     pub fn new(context: Arc<TaskContext>, metrics: Metrics) -> Self {
@@ -46,11 +46,21 @@ impl Differ {
 
     /// The output of `query`, in apply order, for a step that lost and gained `rows`.
     pub fn step(&self, query: &Query, commit: Commit, rows: Sides<SpillBuffer>) -> Result<Batches> {
+        self.step_of_buckets(query, commit, vec![rows])
+    }
+
+    /// As [`Self::step`], for rows that can cancel or pair only within their bucket.
+    pub(super) fn step_of_buckets(
+        &self,
+        query: &Query,
+        commit: Commit,
+        buckets: Vec<Sides<SpillBuffer>>,
+    ) -> Result<Batches> {
         let (emit, resources) = (self.emitter(query, commit)?, self.0.clone());
         let layout = ComparedColumns::of(&query.output)?;
         let changes = Changes::new(&resources, query.output.shape == Shape::Events);
         let sides: BoxStream<Result<StepStream>> = Box::pin(try_stream! {
-            cancel_and_pair(&resources, &layout, rows, &changes).await?;
+            settle_all(&resources, &layout, &buckets, &changes).await?;
             for side in Side::BOTH {
                 yield emit.changes(&changes, side).await;
             }

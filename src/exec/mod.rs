@@ -1,9 +1,10 @@
 //! Runs a plan. `step.rs` shows a step's way: read, cancel, pair, label.
 //!
 //! Each of these uses only those before it: `runtime`, `compare`, `schedule`, `source`, `verdict`,
-//! `emit`, `step`, `difference`, `operator`, `versions`.
+//! `emit`, `step`, `difference`, `operator`, `versions`, `diff`.
 
 mod compare;
+mod diff;
 mod difference;
 mod emit;
 mod operator;
@@ -17,6 +18,7 @@ mod versions;
 
 #[cfg(feature = "sqlite")]
 pub(crate) use compare::Sketch;
+pub(crate) use diff::{DiffExec, DiffInput};
 pub(crate) use difference::Differ;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]

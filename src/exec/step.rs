@@ -74,7 +74,7 @@ pub(super) async fn cancel_and_pair(
 }
 
 /// Gives each of `buckets` a core, or a lone one all of them.
-async fn settle_all(
+pub(super) async fn settle_all(
     resources: &Resources,
     layout: &ComparedColumns,
     buckets: &[Sides<SpillBuffer>],

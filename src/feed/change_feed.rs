@@ -48,6 +48,16 @@ pub struct ChangeFeed {
     pub(super) purpose: Purpose,
     /// The `_change_ordinal` of the first step.
     pub(crate) first_ordinal: i32,
+    pub(super) selection: Option<Selection>,
+}
+
+/// The part of a feed's output that its consumer needs. It changes no row's label.
+#[derive(Clone, Debug)]
+pub(super) struct Selection {
+    /// Places in the output.
+    pub projection: Vec<usize>,
+    /// Plain SQL on the output.
+    pub condition: Option<String>,
 }
 
 /// When a step may replace all that the replica holds.
@@ -89,6 +99,7 @@ impl ChangeFeed {
             reloads: Reloads::Never,
             purpose: Purpose::EveryStep,
             first_ordinal: 0,
+            selection: None,
         }
     }
 
@@ -163,6 +174,14 @@ impl ChangeFeed {
     /// or finds that the table was created again.
     pub fn with_reloads(mut self) -> Self {
         self.reloads = self.reloads.max(Reloads::WhenNeeded);
+        self
+    }
+
+    /// Gives only these columns of a frozen table's feed, and the rows for which `condition` is true.
+    /// For the Python package.
+    #[doc(hidden)]
+    pub fn with_selection(mut self, projection: Vec<usize>, condition: Option<String>) -> Self {
+        self.selection = Some(Selection { projection, condition });
         self
     }
 

@@ -22,7 +22,7 @@ pub enum Bound {
     Open,
     /// A snapshot id, the only bound that is safe to keep as a cursor.
     Snapshot(i64),
-    /// A branch or tag; else an ancestor (`main~1`), a common ancestor (`main...audit`), a sequence
+    /// A branch or tag; else an ancestor of any bound (`main~1`, `4120983~1`), a common ancestor (`main...audit`), a sequence
     /// number (`seq:41`) or a time (`2024-01-31 12:00`, `2 hours ago`, `yesterday`).
     Named(String),
     /// The snapshot with this sequence number on `main`.

@@ -56,7 +56,7 @@ pub(crate) fn struct_with_ids(record: &Field, sources: &[NestedFieldRef]) -> Dat
 }
 
 /// `batch` in `schema`, which differs from its own in metadata alone. No value is copied.
-pub(crate) fn relabelled(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+pub fn relabelled(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     batch_of(schema, relabel_all(batch.columns(), schema.fields())?, batch.num_rows())
 }
 

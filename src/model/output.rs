@@ -66,15 +66,19 @@ impl Output {
         })
     }
 
+    /// The first table column that has the name of a change column.
+    pub fn taken_label(&self) -> Option<&str> {
+        let labels = self.labels();
+        let mut names = self.table_columns().iter().map(|field| field.name.as_str());
+        names.find(|name| labels.iter().any(|(label, _)| label == name))
+    }
+
     /// Checks that no table column has the name of a change column.
     pub fn check_names(&self) -> Result<()> {
-        let labels = self.labels();
-        let taken = |field: &&NestedFieldRef| labels.iter().any(|(name, _)| *name == field.name);
-        match self.table_columns().iter().find(taken) {
-            Some(field) => Err(Error::invalid(format!(
-                "the table's column `{}` has the name of a change column; \
-                 leave it out with `columns`, or use change_events()",
-                field.name
+        match self.taken_label() {
+            Some(name) => Err(Error::invalid(format!(
+                "the table's column `{name}` has the name of a change column; \
+                 leave it out with `columns`, or use change_events()"
             ))),
             None => Ok(()),
         }

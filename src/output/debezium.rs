@@ -6,11 +6,13 @@
 //! ```
 //!
 //! The key comes on request. The second line is the tombstone that Debezium sends after a delete.
+//! A reload starts with a truncate event, whose key is empty.
 
 use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray, StructArray,
+    new_null_array,
 };
 use arrow::compute::is_not_null;
 use arrow::compute::kernels::zip::zip;
@@ -41,14 +43,27 @@ impl Envelopes {
     pub fn wrap(&self, events: &RecordBatch) -> Result<RecordBatch> {
         let rows = |name| {
             let column = events.column_by_name(name).and_then(|column| column.as_struct_opt());
-            column.ok_or_else(|| Error::invalid("the debezium formats take events, not rows"))
+            column.ok_or_else(not_events)
         };
-        let (before, after, count) = (rows("before")?, rows("after")?, events.num_rows());
+        self.of_rows(rows("before")?, rows("after")?)
+    }
+
+    /// The envelope that tells a consumer to drop all its rows.
+    pub fn truncate(&self) -> Result<RecordBatch> {
+        let field = self.step.schema.field_with_name("before").map_err(|_| not_events())?;
+        let no_row = new_null_array(field.data_type(), 1);
+        let no_row = no_row.as_struct_opt().ok_or_else(not_events)?;
+        self.of_rows(no_row, no_row)
+    }
+
+    fn of_rows(&self, before: &StructArray, after: &StructArray) -> Result<RecordBatch> {
+        let count = after.len();
         let op = |row| match (before.is_valid(row), after.is_valid(row)) {
             (true, true) => "u",
             (true, false) => "d",
-            (false, _) if self.is_initial_load() => "r",
-            (false, _) => "c",
+            (false, true) if self.is_initial_load() => "r",
+            (false, true) => "c",
+            (false, false) => "t",
         };
         let now = chrono::Utc::now().timestamp_millis();
         let mut columns: Vec<(&str, ArrayRef)> = vec![
@@ -86,6 +101,10 @@ impl Envelopes {
     }
 }
 
+fn not_events() -> Error {
+    Error::invalid("the debezium formats take events, not rows")
+}
+
 fn key_paths(step: &FeedStep) -> Result<Vec<Vec<usize>>> {
     let ids = match step.key_field_ids.as_slice() {
         [] => &step.identifier_field_ids,
@@ -116,7 +135,7 @@ pub(super) fn encode_lines(envelopes: &RecordBatch, out: &mut Vec<u8>) -> Result
     let mut envelopes = envelopes.clone();
     let has_keys = envelopes.schema_ref().field(0).name() == KEY;
     let keys = has_keys.then(|| envelopes.remove_column(0));
-    let after = envelopes.column(envelopes.schema_ref().index_of("after")?).clone();
+    let ops = envelopes.column(envelopes.schema_ref().index_of("op")?).as_string::<i32>().clone();
     let envelopes = StructArray::from(envelopes);
     let field = Arc::new(Field::new("", envelopes.data_type().clone(), false));
     let mut envelope = json::encoder_in(Flavour::Debezium, &field, &envelopes)?;
@@ -125,13 +144,15 @@ pub(super) fn encode_lines(envelopes: &RecordBatch, out: &mut Vec<u8>) -> Result
     for row in 0..envelopes.len() {
         let start = out.len();
         if let Some(key) = &mut key {
-            key.encode(row, out);
+            if ops.value(row) != "t" {
+                key.encode(row, out);
+            }
             out.push(b'\t');
         }
         let key_text = start..out.len();
         envelope.encode(row, out);
         out.push(b'\n');
-        if has_keys && after.is_null(row) {
+        if has_keys && ops.value(row) == "d" {
             out.extend_from_within(key_text);
             out.push(b'\n');
         }

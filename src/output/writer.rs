@@ -99,11 +99,17 @@ impl<W: Write + Send> BatchWriter<W> {
         Ok(BatchWriter { format, schema, encoding, envelopes: None })
     }
 
-    /// Says which step the next rows are of, which the Debezium formats need to know.
+    /// Says which step the next rows are of, which the Debezium formats need to know. They start a
+    /// reload with a truncate event.
     pub fn begin_step(&mut self, step: &FeedStep) -> Result<()> {
-        if self.format.is_debezium() {
+        if let Encoding::Lines(out, lines) = &mut self.encoding
+            && self.format.is_debezium()
+        {
             let is_keyed = self.format == OutputFormat::DebeziumKeyed;
-            self.envelopes = Some(Envelopes::new(step, is_keyed)?);
+            let envelopes = self.envelopes.insert(Envelopes::new(step, is_keyed)?);
+            if step.is_reload {
+                lines.write(out, &envelopes.truncate()?)?;
+            }
         }
         Ok(())
     }

@@ -157,6 +157,11 @@ pub enum Fallback {
         /// The head.
         to: i64,
     },
+    /// The window starts at a snapshot that no reader ever saw, so it has only part of a commit.
+    InsideTransaction {
+        /// That snapshot.
+        from: i64,
+    },
     /// Key-only deletes would be wrong for a step, so it has whole rows.
     WholeRows {
         /// Why they would be wrong.
@@ -279,6 +284,11 @@ impl fmt::Display for Fallback {
             Fallback::Bridge { from, to } => {
                 write!(f, "bridge from snapshot {from}, which is not the parent of {to}")
             }
+            Fallback::InsideTransaction { from } => write!(
+                f,
+                "`from` lies inside a transaction, so part of its commit is missing; \
+                 '{from}~1' is the commit before"
+            ),
             Fallback::WholeRows { reason } => write!(f, "whole rows instead of keys: {reason}"),
         }
     }

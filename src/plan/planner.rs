@@ -67,6 +67,8 @@ fn without_files(window: &Window) -> DeltaPlan {
     let steps = window.heads.iter().enumerate().map(|(ordinal, head)| {
         let base = window.base(ordinal);
         let bridge = base.filter(|_| window.is_bridge(ordinal));
+        let bridge = bridge.map(|from| Fallback::Bridge { from, to: head.snapshot_id });
+        let inside = base.filter(|_| ordinal == 0 && window.starts_inside_transaction);
         Step {
             ordinal: ordinal as i32,
             base,
@@ -75,7 +77,7 @@ fn without_files(window: &Window) -> DeltaPlan {
             timestamp_ms: head.timestamp_ms,
             operation: head.operation().map(str::to_owned),
             fell_back: Vec::from_iter(
-                bridge.map(|from| Fallback::Bridge { from, to: head.snapshot_id }),
+                bridge.or(inside.map(|from| Fallback::InsideTransaction { from })),
             ),
             ..Default::default()
         }
@@ -129,7 +131,8 @@ impl Planner<'_> {
         }
 
         let may_lose_rows = !base.is_empty() && difference.may_remove_rows();
-        let trust = if may_lose_rows { Trust::Partition } else { Trust::PartitionAndBounds };
+        let doubts_bounds = may_lose_rows || context.pushdown.doubts_bounds;
+        let trust = if doubts_bounds { Trust::Partition } else { Trust::PartitionAndBounds };
         let watched = |files: Vec<File>| {
             let passes = |file: &File| context.passes(file, &context.pushdown.both_sides, trust);
             files.into_iter().filter(passes).collect_vec()

@@ -17,7 +17,7 @@ use super::window::{Bounds, Window};
 use crate::catalog::TableSource;
 use crate::model::{
     Bound, ChangesOptions, Compactions, Deletes, Error, Output, Pairing, Policy, Result, Shape,
-    arrow_schema, promotes,
+    Steps, arrow_schema, promotes,
 };
 use crate::table::LoadedTable;
 
@@ -212,9 +212,16 @@ impl BoundFeed {
 
     /// Its steps in `table`, which may be a later version than it was bound to.
     pub async fn window<'a>(&self, table: &'a LoadedTable) -> Result<Window<'a>> {
-        let window = Window::resolve(table, &self.bounds, &self.options).await;
-        let window = window.and_then(|window| self.check(&window).map(|()| window));
-        window.map_err(|error| error.in_table(table.name()))
+        let resolving = async {
+            let mut window = Window::resolve(table, &self.bounds, &self.options).await?;
+            self.check(&window)?;
+            // Only a `from` that someone typed is worth a request, and no cursor at every poll.
+            if self.options.steps == Steps::Commits && !self.bounds.may_rewind {
+                window.look_for_transaction().await?;
+            }
+            Ok(window)
+        };
+        resolving.await.map_err(|error: Error| error.in_table(table.name()))
     }
 
     /// This feed with a query's columns, `WHERE` conjuncts and limit pushed into it.
@@ -253,6 +260,7 @@ impl BoundFeed {
             limit,
             viewed: Vec::new(),
             is_restricted: self.options.policy.is_some(),
+            doubts_bounds: false,
             filters: Filters {
                 filter_option: filter_option.try_collect()?,
                 conjuncts: conjuncts.try_collect()?,

@@ -88,12 +88,15 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
     if let Some(time) = relative_time(text, table.loaded_at) {
         return as_of(table, time, steps).await;
     }
-    if let Some((start, generations)) = text.rsplit_once('~')
-        && let Some(start) = reference(start.trim())
-    {
-        let generations = if generations.is_empty() { Ok(1) } else { generations.trim().parse() };
-        let not_a_number = |_| Unresolved::Invalid("is not of the form 'main~2'".to_owned());
-        return ancestor(table, start, generations.map_err(not_a_number)?, steps).await;
+    let (start, generations) = without_generations(text, |name| reference(name).is_some())?;
+    if start != text {
+        let start = resolve_boxed(table, start.into(), steps).await?;
+        if let Some(id) = start.filter(|id| table.snapshot(*id).is_none()) {
+            let problem =
+                format!("counts back from snapshot {id}, which is unknown or has expired");
+            return Err(Unresolved::Expired(problem));
+        }
+        return ancestor(table, start, generations, steps).await;
     }
     if let Some((prefix, number)) = text.split_once(':')
         && prefix.eq_ignore_ascii_case("seq")
@@ -111,11 +114,25 @@ async fn named(table: &LoadedTable, name: &str, steps: Steps) -> Resolved {
             ))
         }
         Err(_) => {
-            let start = text.rsplit_once('~').map_or(text, |(start, _)| start);
-            let valid = one_of(start, table.refs().map(|(name, _)| name));
+            let valid = one_of(text, table.refs().map(|(name, _)| name));
             Err(Unresolved::Invalid(format!("is not a branch or tag of the table ({valid})")))
         }
     }
+}
+
+/// `text` without each `~N` at its end, and the sum of those. A ref's own name may hold a `~`.
+fn without_generations(
+    mut text: &str,
+    is_ref: impl Fn(&str) -> bool,
+) -> Result<(&str, u64), Unresolved> {
+    let mut sum = 0_u64;
+    while let Some((start, count)) = text.rsplit_once('~').filter(|_| !is_ref(text)) {
+        let count = if count.is_empty() { Some(1) } else { count.trim().parse().ok() };
+        let count = count.filter(|_| !start.is_empty());
+        let malformed = || Unresolved::Invalid("is not of the form 'main~2'".to_owned());
+        (text, sum) = (start.trim(), sum.saturating_add(count.ok_or_else(malformed)?));
+    }
+    Ok((text, sum))
 }
 
 fn resolve_boxed(table: &LoadedTable, bound: Bound, steps: Steps) -> BoxFuture<'_, Resolved> {

@@ -34,4 +34,5 @@ pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
 pub(crate) use timestamps::{all_in_microseconds, has_far_time, in_microseconds};
 pub(crate) use uuids::{as_uuid, uuid_functions};
+pub use window::snapshot_at;
 pub(crate) use window::{Bounds, Commit, Window};

@@ -30,6 +30,8 @@ pub(crate) struct Pushdown {
     pub key_only: Vec<(Vec<i32>, PruningPredicate)>,
     /// By step, whether any row of a side can be output.
     pub wanted: Vec<Sides<bool>>,
+    /// As [`Query::doubts_bounds`].
+    pub doubts_bounds: bool,
 }
 
 impl Query {
@@ -95,6 +97,7 @@ impl Query {
             one_side: Sides::from_fn(|side| self.one_side_test(side)),
             key_only: filter_option.chain(conjuncts).collect(),
             wanted,
+            doubts_bounds: self.doubts_bounds,
         }
     }
 }

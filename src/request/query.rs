@@ -25,6 +25,8 @@ pub(crate) struct Query {
     pub viewed: Vec<String>,
     /// Whether its reader is under a policy, so that plans, counts and errors must tell nothing.
     pub is_restricted: bool,
+    /// Whether a row that is missed would lose a delete, so that no manifest's bounds may skip a file.
+    pub doubts_bounds: bool,
     /// Expressions need a codec of their own.
     #[serde(skip)]
     pub filters: Filters,

@@ -11,7 +11,7 @@ use crate::model::{Bound, ChangesOptions, Compactions, Error, Result, Steps, pro
 use crate::table::{LoadedTable, Snapshot};
 
 /// The values that a step's rows are labelled with.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Commit {
     pub ordinal: i32,
     pub snapshot_id: i64,
@@ -40,24 +40,6 @@ impl Bounds {
         })
     }
 
-    async fn resolve_to(&self, table: &LoadedTable, steps: Steps) -> Result<Option<i64>> {
-        let to = &self.to;
-        if *to == Bound::Open {
-            return Ok(table.metadata.current_snapshot_id);
-        }
-        match resolve(table, to, steps).await {
-            Ok(Some(id)) if table.snapshot(id).is_none() => Err(Error::invalid(format!(
-                "`to` ({}) is unknown or has expired; snapshots() lists the valid ids",
-                describe(to, Some(id))
-            ))),
-            Ok(id) => Ok(id),
-            Err(Unresolved::Expired(problem) | Unresolved::Invalid(problem)) => {
-                Err(Error::invalid(format!("`to` ({to}) {problem}")))
-            }
-            Err(Unresolved::Failed(error)) => Err(error),
-        }
-    }
-
     /// Checks that a step may lead back from `from` to `to`, which is behind it.
     fn check_rewind(&self, table: &LoadedTable, from: Option<i64>, to: Option<i64>) -> Result<()> {
         if to.is_none() && is_moving(table, &self.to) {
@@ -76,6 +58,29 @@ impl Bounds {
     }
 }
 
+/// The retained snapshot that the argument `name` stands for. An open one is the current snapshot.
+pub async fn snapshot_at(
+    table: &LoadedTable,
+    (name, bound): (&str, &Bound),
+    steps: Steps,
+) -> Result<Option<i64>> {
+    if *bound == Bound::Open {
+        return Ok(table.metadata.current_snapshot_id);
+    }
+    let found = match resolve(table, bound, steps).await {
+        Ok(Some(id)) if table.snapshot(id).is_none() => Err(Error::invalid(format!(
+            "`{name}` ({}) is unknown or has expired; snapshots() lists the valid ids",
+            describe(bound, Some(id))
+        ))),
+        Ok(id) => Ok(id),
+        Err(Unresolved::Expired(problem) | Unresolved::Invalid(problem)) => {
+            Err(Error::invalid(format!("`{name}` ({bound}) {problem}")))
+        }
+        Err(Unresolved::Failed(error)) => Err(error),
+    };
+    found.map_err(|error| error.in_table(table.name()))
+}
+
 /// The steps from one snapshot to another.
 pub(crate) struct Window<'a> {
     pub table: &'a LoadedTable,
@@ -89,6 +94,8 @@ pub(crate) struct Window<'a> {
     pub after_expired_from: Option<&'a Snapshot>,
     /// Whether `from` is a snapshot other than the one that the first step's commit followed.
     starts_with_bridge: bool,
+    /// Whether `from` is known to be a state that no reader ever saw.
+    pub starts_inside_transaction: bool,
     pub net: bool,
     pub compactions: Compactions,
     pub schema_id: i32,
@@ -101,7 +108,7 @@ impl<'a> Window<'a> {
         options: &ChangesOptions,
     ) -> Result<Self> {
         let ChangesOptions { net, compactions, steps, .. } = *options;
-        let to = bounds.resolve_to(table, steps).await?;
+        let to = snapshot_at(table, ("to", &bounds.to), steps).await?;
         let from = bounds.resolve_from(table, steps).await?;
         let head = to.and_then(|id| table.snapshot(id));
 
@@ -150,10 +157,23 @@ impl<'a> Window<'a> {
             heads,
             after_expired_from,
             starts_with_bridge: from.is_some() && !follows_from,
+            starts_inside_transaction: false,
             net,
             compactions,
             schema_id: pinned_schema.unwrap_or(table.current_schema_id()),
         })
+    }
+
+    /// Finds out whether `from` lies inside a transaction. It may read an older metadata file.
+    pub async fn look_for_transaction(&mut self) -> Result<()> {
+        let table = self.table;
+        let Some(from) = self.from.and_then(|id| table.snapshot(id)) else { return Ok(()) };
+        let is_child = |at: &&Snapshot| at.parent_snapshot_id == self.from;
+        if let Some(child) = table.lineage(self.to).find(is_child) {
+            self.starts_inside_transaction =
+                table.versions().shares_commit(Some(from), child).await?;
+        }
+        Ok(())
     }
 
     /// The window of the steps at `ordinals`, of which there is at least one.
@@ -165,6 +185,7 @@ impl<'a> Window<'a> {
             heads: self.heads[ordinals].to_vec(),
             after_expired_from: self.after_expired_from.filter(|_| is_first),
             starts_with_bridge: self.starts_with_bridge && is_first,
+            starts_inside_transaction: self.starts_inside_transaction && is_first,
             ..*self
         }
     }
@@ -177,6 +198,7 @@ impl<'a> Window<'a> {
             heads: self.heads.iter().map(|head| head.snapshot_id).collect(),
             after_expired_from: self.after_expired_from.map(|next| next.snapshot_id),
             starts_with_bridge: self.starts_with_bridge,
+            starts_inside_transaction: self.starts_inside_transaction,
             net: self.net,
             compactions: self.compactions,
             schema_id: self.schema_id,
@@ -253,6 +275,7 @@ pub(crate) struct DetachedWindow {
     heads: Vec<i64>,
     after_expired_from: Option<i64>,
     starts_with_bridge: bool,
+    starts_inside_transaction: bool,
     net: bool,
     compactions: Compactions,
     schema_id: i32,
@@ -269,6 +292,7 @@ impl DetachedWindow {
             heads: self.heads.iter().map(snapshot).collect::<Result<_>>()?,
             after_expired_from: self.after_expired_from.as_ref().map(snapshot).transpose()?,
             starts_with_bridge,
+            starts_inside_transaction: self.starts_inside_transaction,
             net,
             compactions,
             schema_id,

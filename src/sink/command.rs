@@ -75,6 +75,7 @@ impl CommandSink {
             .env("ICEBERG_CHANGES_SNAPSHOT_ID", text(step.cursor.snapshot_id))
             .env("ICEBERG_CHANGES_SCHEMA_ID", step.cursor.schema_id.to_string())
             .env("ICEBERG_CHANGES_SCHEMA_CHANGES", schema_changes)
+            .env("ICEBERG_CHANGES_IS_RELOAD", step.is_reload.to_string())
             .stdin(file);
 
         self.cursor.begin(&step.cursor)?;

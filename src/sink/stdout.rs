@@ -120,10 +120,11 @@ impl Sink for StdoutSink {
         if !self.writer()?.adopt(&step.schema)? {
             return Err(self.cannot_go_on(step));
         }
-        self.writer()?.begin_step(step)?;
         if !self.format.is_readable_only_at_end() {
             self.cursor.begin(&step.cursor)?;
         }
+        self.writer()?.begin_step(step)?;
+        self.has_unsynced_rows |= step.is_reload;
         self.is_mid_step = true;
         Ok(())
     }

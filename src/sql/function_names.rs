@@ -10,11 +10,19 @@ pub(crate) enum Function {
     Snapshots,
     History,
     TableAt,
+    Diff,
 }
 
 impl Function {
-    pub const ALL: [Function; 6] =
-        [Self::Changes, Self::Events, Self::Plan, Self::Snapshots, Self::History, Self::TableAt];
+    pub const ALL: [Function; 7] = [
+        Self::Changes,
+        Self::Events,
+        Self::Plan,
+        Self::Snapshots,
+        Self::History,
+        Self::TableAt,
+        Self::Diff,
+    ];
 
     pub fn usage(self) -> &'static str {
         match self {
@@ -24,7 +32,13 @@ impl Function {
             Self::Snapshots => "snapshots(table)",
             Self::History => "history(table, from [, to] [, name => value ...])",
             Self::TableAt => "table_at(table, bound)",
+            Self::Diff => "diff(a, b [, from [, to]] [, name => value ...])",
         }
+    }
+
+    /// The names of its first arguments, which are tables.
+    pub fn tables(self) -> &'static [&'static str] {
+        if self == Self::Diff { &["a", "b"] } else { &["table"] }
     }
 
     pub fn name(self) -> &'static str {

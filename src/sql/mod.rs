@@ -29,7 +29,8 @@ pub use extension::{ChangesExtension, register};
 pub use live::is_live;
 pub use placed::{Place, Placed};
 pub use provider::{
-    ChangesTableProvider, Distributed, SnapshotRange, TableRowsProvider, list_snapshots, list_steps,
+    ChangesTableProvider, Distributed, LogEntry, SnapshotRange, TableRowsProvider, commit_log,
+    list_snapshots, list_steps,
 };
 #[cfg(feature = "proto")]
 pub(crate) use provider::{Filtering, Listed, Listing, Origin};

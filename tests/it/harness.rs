@@ -131,9 +131,9 @@ impl Outcome {
     }
 }
 
-/// A metric's sum over the `ChangesExec` nodes of `plan`.
+/// A metric's sum over the `ChangesExec` and `DiffExec` nodes of `plan`.
 pub fn metric(plan: &Arc<dyn ExecutionPlan>, name: &str) -> usize {
-    if plan.name() != "ChangesExec" {
+    if !["ChangesExec", "DiffExec"].contains(&plan.name()) {
         return plan.children().into_iter().map(|child| metric(child, name)).sum();
     }
     let sum = plan.metrics().unwrap().sum(|metric| metric.value().name() == name);

@@ -8,6 +8,7 @@ mod caches;
 mod catalogs;
 mod cluster;
 mod codecs;
+mod diff;
 mod embedding;
 mod fixtures;
 mod fuzz;

@@ -273,6 +273,8 @@ async fn the_recipes_give_the_rows_that_they_show() {
     for (name, case) in [("orders", "copy_on_write"), ("drafts", "branches")] {
         register_table(&ctx, name, TableSource::path(fixture(case))).await.unwrap();
     }
+    // `tests/python` runs the incident, which needs PyIceberg.
+    let (page, _) = page.split_once("## An incident").unwrap();
     let blocks = page.split("```").skip(1).step_by(2).filter(|block| !block.starts_with("sh\n"));
     let mut recipes = 0;
     for (query, shown) in blocks.tuples() {
@@ -282,5 +284,5 @@ async fn the_recipes_give_the_rows_that_they_show() {
         assert_eq!(lines(&batches), shown.lines().skip(2).map(words).collect_vec(), "{query}");
         recipes += 1;
     }
-    assert_eq!(recipes, 5);
+    assert_eq!(recipes, 6);
 }

@@ -141,6 +141,7 @@ async fn the_files_on_where_hold_behind_a_wrapper() {
         "18_change_events",
         "25_plain_sql",
         "26_joins_and_recursion",
+        "35_diff_where",
     ];
     let mut failures = Vec::new();
     for (name, wrapping) in names.into_iter().cartesian_product(Wrapping::ALL) {

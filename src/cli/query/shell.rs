@@ -22,6 +22,7 @@ SHOW TABLES;                                       DESCRIBE t;
 SELECT * FROM snapshots(t);                        SELECT * FROM table_at(t, 'yesterday');
 SELECT * FROM changes(t, 'main~1');                SELECT * FROM change_events(t, '2 hours ago', key => 'id');
 SELECT * FROM history(t, NULL, key => 'id');       SELECT * FROM changes(t, 'main', follow => true);
+SELECT * FROM diff(t, other, key => 'id');
 Ctrl-C cancels a query. `quit` or Ctrl-D leaves.";
 
 pub async fn run(mut runner: Runner) -> Result<()> {

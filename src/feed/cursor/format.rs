@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::model::{ChangesOptions, Deletes, Dialect, Shape};
+use crate::request::Commit;
 use crate::table::{LoadedTable, Snapshot};
 
 /// Where a reader is: a replica that has applied every step so far equals the table at
@@ -87,6 +88,23 @@ impl Cursor {
             fell_back: Vec::new(),
             manifest_list: manifest_list.filter(|location| !may_hold_a_secret(location)),
             total_files: snapshot.and_then(Snapshot::total_files),
+            view: None,
+        }
+    }
+
+    /// Labels a step that no reader goes on from.
+    pub(crate) fn of_commit(commit: Commit) -> Self {
+        Cursor {
+            version: Self::VERSION,
+            table_uuid: None,
+            snapshot_id: Some(commit.snapshot_id),
+            sequence_number: commit.sequence_number,
+            timestamp_ms: commit.timestamp_ms,
+            schema_id: 0,
+            options_fingerprint: String::new(),
+            fell_back: Vec::new(),
+            manifest_list: None,
+            total_files: None,
             view: None,
         }
     }

@@ -8,10 +8,10 @@ use datafusion::execution::{SessionState, TaskContext};
 use super::parts::Part;
 use super::replica_method::ReplicaMethod;
 use super::schema_changes::{changes_since, check_accepted};
-use crate::feed::change_feed::{ChangeFeed, Purpose};
+use crate::feed::change_feed::{ChangeFeed, Purpose, Selection};
 use crate::feed::cursor::Cursor;
-use crate::model::{ChangesOptions, Pairing, Result, SchemaChange};
-use crate::request::{BoundFeed, Bounds};
+use crate::model::{ChangesOptions, Label, Pairing, Result, SchemaChange};
+use crate::request::{BoundFeed, Bounds, Conjunct, Query, Rule, parse_filter};
 use crate::table::LoadedTable;
 
 /// A planned window whose rows are being read.
@@ -20,6 +20,8 @@ pub(super) struct OpenWindow {
     pub bound: Arc<BoundFeed>,
     /// With field ids.
     pub schema: SchemaRef,
+    /// Where that has the step's ordinal.
+    pub ordinal_at: Option<usize>,
     /// Those of its first step.
     pub schema_changes: Vec<SchemaChange>,
     pub key_field_ids: Vec<i32>,
@@ -84,7 +86,10 @@ impl WindowOpener<'_> {
                 check_accepted(&schema_changes, cursor, table, &bound, accepted)?;
             }
         }
-        let query = bound.query(self.state, None, &[], None)?;
+        let query = self.query(&bound)?;
+        let schema = Arc::new(bound.output.schema_with_field_ids().project(&query.projection)?);
+        let ordinal = bound.output.position(Label::Ordinal);
+        let ordinal_at = query.projection.iter().position(|at| Some(*at) == ordinal);
         // A replica commits only at the window's end, and checks the whole plan first.
         let part = match self.feed.purpose {
             Purpose::Replica { .. } => Part::plan(&window, query, self.task).await?,
@@ -94,14 +99,25 @@ impl WindowOpener<'_> {
             Pairing::Key(ids) => ids.clone(),
             Pairing::None | Pairing::RowId => Vec::new(),
         };
-        let schema = bound.output.schema_with_field_ids();
         Ok(OpenWindow {
             part,
             bound,
             schema,
+            ordinal_at,
             schema_changes,
             key_field_ids,
             destination: Destination::To,
         })
+    }
+
+    fn query(&self, bound: &BoundFeed) -> Result<Query> {
+        let Some(Selection { projection, condition }) = &self.feed.selection else {
+            return bound.query(self.state, None, &[], None);
+        };
+        let parsed = condition.as_ref().map(|text| parse_filter(self.state, text, &bound.schema));
+        let conjuncts = parsed.transpose()?.into_iter().flatten();
+        let conjuncts: Vec<_> =
+            conjuncts.map(|expr| Conjunct { expr, rule: Rule::Plain }).collect();
+        bound.query(self.state, Some(projection), &conjuncts, None)
     }
 }

@@ -16,7 +16,7 @@ use crate::exec::Ordered;
 use crate::feed::change_feed::ChangeFeed;
 use crate::feed::cursor::Cursor;
 use crate::feed::event::{FeedEvent, FeedStep};
-use crate::model::{Error, Label, Result, printable, relabelled};
+use crate::model::{Error, Result, printable, relabelled};
 use crate::plan::Step;
 use crate::table::LoadedTable;
 
@@ -139,8 +139,7 @@ impl Steps {
         step: &Step,
     ) -> Result<RecordBatch> {
         let batch = relabelled(batch, &window.schema)?;
-        let position = window.bound.output.position(Label::Ordinal);
-        let Some(position) = position.filter(|_| step.ordinal != self.ordinal) else {
+        let Some(position) = window.ordinal_at.filter(|_| step.ordinal != self.ordinal) else {
             return Ok(batch);
         };
         let (schema, mut columns, rows) = batch.into_parts();

@@ -30,7 +30,7 @@ use crate::sql::rule::{
 use crate::sql::workaround::{self, Scope};
 use crate::storage::Caches;
 
-/// Adds `changes()`, `change_events()`, `history()`, `table_at()` and the other functions
+/// Adds `changes()`, `change_events()`, `history()`, `diff()` and the other functions
 /// to a session, with the rule that a filter on a feed keeps the deletes that it cannot judge.
 ///
 /// It is short for `ChangesExtension::new().register(ctx)`.
@@ -169,7 +169,13 @@ impl ChangesExtension {
     /// Lets the [`table_functions`](Self::table_functions), under the names that they have now, take
     /// named arguments, bare table names and Spark's clauses.
     pub fn relation_planner(&self) -> Arc<dyn RelationPlanner> {
-        Arc::new(CallPlanner { functions: self.table_functions.keys().cloned().collect() })
+        let functions = self.table_functions.iter().map(|(name, value)| {
+            // One that an engine has wrapped is known by its name alone.
+            let usual = Function::ALL.into_iter().find(|function| function.name() == name);
+            let function = TableFunction::of(value).map(|ours| ours.function).or(usual);
+            (name.clone(), function.unwrap_or(Function::Changes).tables())
+        });
+        Arc::new(CallPlanner { functions: functions.collect() })
     }
 
     /// One of the session's own optimizer rules, as [`install`](Self::install) leaves it. Two of

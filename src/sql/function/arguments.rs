@@ -12,7 +12,9 @@ use datafusion::common::metadata::FieldMetadata;
 use datafusion::logical_expr::Expr;
 use itertools::Itertools;
 
-use crate::model::{Bound, ChangesOptions, Dialect, Error, Result, Steps, one_of, parse_duration};
+use crate::model::{
+    Bound, ChangesOptions, Dialect, Error, Result, Shape, Steps, one_of, parse_duration,
+};
 use crate::request::{Bounds, has_parameter};
 
 const OPTIONS: [&str; 13] = [
@@ -29,6 +31,19 @@ const OPTIONS: [&str; 13] = [
     "guess_version",
     "follow",
     "poll_interval",
+];
+
+const DIFF_OPTIONS: [&str; 10] = [
+    "from",
+    "to",
+    "key",
+    "updates",
+    "columns",
+    "filter",
+    "events",
+    "dialect",
+    "plain_sql",
+    "guess_version",
 ];
 
 pub(super) const BOUNDS: [&str; 3] = ["from", "to", "bound"];
@@ -50,11 +65,10 @@ fn name_given_by(argument: &Expr) -> Option<&String> {
 }
 
 /// A call's columns must be known when it is planned, and only its bounds leave them as they are.
-pub(super) fn check_only_bounds_are_parameters(arguments: &[Expr]) -> Result<()> {
+pub(super) fn check_only_bounds_are_parameters(tables: &[&str], arguments: &[Expr]) -> Result<()> {
     for at in arguments.iter().positions(has_parameter) {
-        let name = at
-            .checked_sub(1)
-            .map_or(Some("table"), |before| name_given_by(&arguments[before]).map(String::as_str));
+        let given = at.checked_sub(1).and_then(|before| name_given_by(&arguments[before]));
+        let name = given.map(String::as_str).or(tables.get(at).copied());
         if let Some(name) = name.filter(|name| !BOUNDS.contains(name)) {
             return Err(Error::invalid(format!(
                 "only a bound can be a parameter, and not `{name}`"
@@ -114,8 +128,8 @@ impl Arguments {
             .ok_or_else(|| Error::invalid(format!("`{name}` is missing; call {}", self.usage)))
     }
 
-    pub fn table(&mut self) -> Result<String> {
-        text("table", &self.required("table")?).map(str::to_owned)
+    pub fn table(&mut self, name: &str) -> Result<String> {
+        text(name, &self.required(name)?).map(str::to_owned)
     }
 
     pub fn is_clause(&mut self) -> bool {
@@ -182,6 +196,23 @@ impl Arguments {
         let from = bound("from", &self.required("from")?)?;
         let to = self.next("to").map_or(Ok(Bound::Open), |to| bound("to", &to))?;
         Ok(Bounds { from, to, may_rewind: false })
+    }
+
+    /// A bound for each side of a diff.
+    pub fn diff_bounds(&mut self) -> Result<Bounds> {
+        let mut read = |name| self.next(name).map_or(Ok(Bound::Open), |value| bound(name, &value));
+        Ok(Bounds { from: read("from")?, to: read("to")?, may_rewind: false })
+    }
+
+    pub fn diff_options(mut self) -> Result<ChangesOptions> {
+        let events = self.named("events").map_or(Ok(false), |value| boolean("events", &value))?;
+        let known = || DIFF_OPTIONS.into_iter();
+        if let Some((name, _)) = self.named.iter().find(|(name, _)| !known().contains(&&**name)) {
+            let problem = format!("diff() takes no option `{name}`; {}", one_of(name, known()));
+            return Err(Error::invalid(problem));
+        }
+        let shape = if events { Shape::Events } else { Shape::Rows };
+        self.options(ChangesOptions::new().with_shape(shape))
     }
 
     /// The bounds of Spark's clause: each is a unit, a value, and whether it is inclusive.

@@ -12,13 +12,16 @@ use crate::model::{Bound, ChangesOptions, Error, Result, Shape};
 use crate::request::{BoundFeed, Bounds};
 use crate::sql::function_names::Function;
 use crate::sql::provider::{
-    ChangesTableProvider, History, Listing, Origin, QueryTables, TableRowsProvider, bind_view,
+    ChangesTableProvider, Comparison, History, Listing, Operand, Origin, QueryTables,
+    TableRowsProvider, bind_view,
 };
-use crate::sql::resolve::{Found, Lookup, shown};
+use crate::sql::resolve::{Found, Lookup, Named, shown};
 
 pub(super) struct Call {
     function: Function,
     table: String,
+    /// The second side of a diff.
+    other_table: Option<String>,
     guess_version: bool,
     pub bounds: Bounds,
     options: ChangesOptions,
@@ -31,7 +34,7 @@ impl Call {
     pub fn parse(key: &CallKey) -> Result<Self> {
         let mut arguments =
             Arguments::new(key.function.usage(), &key.arguments, key.has_parameters)?;
-        let table = arguments.table()?;
+        let table = arguments.table(key.function.tables()[0])?;
         let name = shown(&table);
         let mut call = Self::read(key.function, table, arguments).map_err(|e| e.in_table(&name))?;
         // Each run has its own bounds, so the columns are the table's current ones.
@@ -42,6 +45,7 @@ impl Call {
     }
 
     fn read(function: Function, table: String, mut arguments: Arguments) -> Result<Self> {
+        let other_table = function.tables().get(1).map(|name| arguments.table(name)).transpose()?;
         let (guess_version, is_clause) = (arguments.guess_version()?, arguments.is_clause());
         let may_follow = matches!(function, Function::Changes | Function::Events) && !is_clause;
         let follow = if may_follow { arguments.follow()? } else { None };
@@ -50,6 +54,7 @@ impl Call {
             Function::Snapshots => up_to(Bound::Open),
             Function::TableAt if is_clause => up_to(arguments.as_of_bound()?),
             Function::TableAt => up_to(arguments.one_bound()?),
+            Function::Diff => arguments.diff_bounds()?,
             _ if is_clause => arguments.clause_bounds()?,
             _ => arguments.bounds()?,
         };
@@ -58,11 +63,12 @@ impl Call {
                 arguments.finish().map(|()| ChangesOptions::new())
             }
             Function::History => arguments.history_options(),
+            Function::Diff => arguments.diff_options(),
             Function::Events => arguments.options(ChangesOptions::new().with_shape(Shape::Events)),
             _ if is_clause => arguments.clause_options(),
             _ => arguments.options(ChangesOptions::new()),
         }?;
-        Ok(Self { function, table, guess_version, bounds, options, follow, is_clause })
+        Ok(Self { function, table, other_table, guess_version, bounds, options, follow, is_clause })
     }
 
     pub async fn provider(
@@ -81,15 +87,22 @@ impl Call {
     ) -> Result<Arc<dyn TableProvider>> {
         let Self { function, guess_version, bounds, options, follow, is_clause, .. } = self;
         let lookup = Lookup { state, tables, guess_version };
-        let Found { request, source, table, policy } = match lookup.find(&self.table).await {
-            Ok(found) => found,
-            Err(error) => {
-                let Ok(Some(view)) = lookup.find_view(&self.table).await else { return Err(error) };
+        let named = lookup.find_table_or_view(&self.table).await?;
+        if let Some(other) = &self.other_table {
+            let b = lookup.find_table_or_view(other).await;
+            let (a, b) =
+                (operand(named), operand(b.map_err(|error| error.in_table(&shown(other)))?));
+            let feed = Comparison::bind(state, a, b, bounds, options).await?;
+            return Ok(Arc::new(ChangesTableProvider::from(feed)));
+        }
+        let Found { request, source, table, policy } = match named {
+            Named::Table(found) => *found,
+            Named::View(view) => {
                 if !matches!(function, Function::Changes | Function::Events | Function::Plan)
                     || is_clause
                 {
                     return Err(Error::invalid(
-                        "this is a view, which only changes(), change_events() and change_plan() take",
+                        "this is a view, which only changes(), change_events(), change_plan() and diff() take",
                     ));
                 }
                 let feed = bind_view(state, &view, bounds, &options).await?;
@@ -115,5 +128,20 @@ impl Call {
             Function::Plan => Arc::new(Listing::steps(Arc::new(feed), origin)?),
             _ => Arc::new(ChangesTableProvider { origin, follow, ..feed.into() }.marked_anew()),
         })
+    }
+}
+
+fn operand(named: Named) -> Operand {
+    match named {
+        Named::Table(found) => {
+            let Found { request, source, table, policy } = *found;
+            Operand::Table {
+                source,
+                table: table.into(),
+                policy,
+                origin: Origin::of(request).into(),
+            }
+        }
+        Named::View(view) => Operand::View(view),
     }
 }

@@ -25,8 +25,8 @@ pub(super) const NAMES_NEXT: &str = "name ";
 
 #[derive(Debug)]
 pub(crate) struct CallPlanner {
-    /// The names that the session has for our functions.
-    pub functions: Vec<String>,
+    /// The names that the session has for our functions, each with those of its arguments that are tables.
+    pub functions: Vec<(String, &'static [&'static str])>,
 }
 
 /// The name of the function that `relation` calls.
@@ -64,14 +64,15 @@ impl RelationPlanner for CallPlanner {
         };
         let called = called_name(&relation);
         let is_called =
-            |function: &&String| called.is_some_and(|name| name.eq_ignore_ascii_case(function));
-        let Some(function) = self.functions.iter().find(is_called) else {
+            |function: &str| called.is_some_and(|name| name.eq_ignore_ascii_case(function));
+        let Some((function, tables)) = self.functions.iter().find(|(name, _)| is_called(name))
+        else {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
         let exprs: Vec<Expr> = arguments
             .iter()
             .enumerate()
-            .map(|(at, argument)| plan_argument(at, argument, context))
+            .map(|(at, argument)| plan_argument(at, argument, tables, context))
             .flatten_ok()
             .try_collect()?;
         // Spark's clauses stand in for their table, so columns are qualified by that.
@@ -104,9 +105,17 @@ fn is_iceberg_table(name: &ast::ObjectName, context: &dyn RelationPlannerContext
         .is_ok_and(|source| !Mark::all_in(&source.schema()).is_empty())
 }
 
+/// As in `4120983~1`, which SQL would take for a match with a regular expression.
+fn is_unquoted_ancestor(value: &ast::Expr) -> bool {
+    let is_number = |part: &ast::Expr| matches!(part, ast::Expr::Value(part) if matches!(part.value, Value::Number(..)));
+    matches!(value, ast::Expr::BinaryOp { left, op: ast::BinaryOperator::PGRegexMatch, right }
+        if is_number(left) && is_number(right))
+}
+
 fn plan_argument(
     at: usize,
     argument: &FunctionArg,
+    tables: &[&str],
     context: &mut dyn RelationPlannerContext,
 ) -> DataFusionResult<Vec<Expr>> {
     let (name, value) = match argument {
@@ -135,14 +144,15 @@ fn plan_argument(
         FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => (None, value),
         _ => return Err(Error::invalid(format!("`{argument}` is not a valid argument")).into()),
     };
-    let is_table = name.as_deref().map_or(at == 0, |name| name == "table");
-    let is_bound = name.as_deref().map_or(at > 0, |name| BOUNDS.contains(&name));
+    let is_table = name.as_deref().map_or(at < tables.len(), |name| tables.contains(&name));
+    let is_bound = name.as_deref().map_or(!is_table, |name| BOUNDS.contains(&name));
     let parts: &[Ident] = match value {
         ast::Expr::Identifier(name) => std::slice::from_ref(name),
         ast::Expr::CompoundIdentifier(parts) => parts,
         _ => &[],
     };
     let expr = match parts {
+        [] if is_bound && is_unquoted_ancestor(value) => lit(value.to_string().replace(' ', "")),
         [] => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
         _ if is_bound => {
             let problem = format!(

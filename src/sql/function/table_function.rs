@@ -60,7 +60,7 @@ impl TableFunction {
 
     fn call(&self, arguments: &[Expr], state: &SessionState) -> Result<Arc<dyn TableProvider>> {
         self.check_hook(state)?;
-        check_only_bounds_are_parameters(arguments)?;
+        check_only_bounds_are_parameters(self.function.tables(), arguments)?;
         let key = self.key(arguments, |_| None);
         if let Some(noted) = state.config().get_extension::<NotedCalls>() {
             noted.0.lock().push(key);

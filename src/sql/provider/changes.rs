@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -15,20 +16,21 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_plan::ExecutionPlan;
 use foldhash::quality::FixedState;
+use futures::stream::BoxStream;
 use itertools::Itertools;
 
+use super::bounded_scan::{Distributed, plan_of, scan_bounded};
+use super::diff::{Comparison, OpenedDiff};
 use super::named_scan::named_scan;
 use super::origin::{Origin, projection_in};
 use super::view_scan::{OpenedView, bind_view};
 use crate::catalog::TableSource;
-use crate::exec::{PlannedFeed, Replan};
+use crate::feed::FeedStep;
 use crate::model::{Bound, ChangesOptions, Error, Output, Result};
 use crate::plan::DeltaPlan;
-use crate::request::{BoundFeed, Bounds, Conjunct, Query, Rule, Window, is_self_contained};
+use crate::request::{BoundFeed, Bounds, Conjunct, Query, Rule, is_self_contained};
 use crate::sql::live::LiveChangesExec;
 use crate::sql::marks::Mark;
-use crate::sql::workaround::with_rules;
-use crate::table::LoadedTable;
 use crate::view::ViewChangesExec;
 
 /// The names of the analyzer's and the optimizer's half of the keep-deletes rule.
@@ -92,14 +94,6 @@ pub(crate) enum Filtering {
     Plain,
 }
 
-/// Marks a session whose physical plans run on several machines:
-/// `SessionConfig::new().with_extension(Arc::new(Distributed))`.
-///
-/// Its feeds split a large group of rewritten files by a hash shuffle, where one process would
-/// share the group among its cores.
-#[derive(Clone, Copy, Debug)]
-pub struct Distributed;
-
 /// The snapshots that a feed's bounds stand for. `None` is the empty table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -126,6 +120,45 @@ impl ChangesTableProvider {
         }
         let table = source.load(session).await?;
         Ok(BoundFeed::bind(session, source, &table, bounds, options, None).await?.into())
+    }
+
+    /// The changes that turn one table or view into another, each at a bound, as `diff()` gives them.
+    /// An open bound is the current snapshot.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use datafusion::prelude::SessionContext;
+    /// use datafusion_iceberg_changes::{Bound, ChangesOptions, ChangesTableProvider, TableSource};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let ctx = SessionContext::new();
+    /// datafusion_iceberg_changes::register(&ctx)?;
+    /// let staging = (TableSource::path("tests/fixtures/tables/branches/table"), "audit");
+    /// let production = (TableSource::path("tests/fixtures/tables/copy_on_write/table"), Bound::Open);
+    /// let options = ChangesOptions::new().with_key(["id"]);
+    /// let diff = ChangesTableProvider::try_diff(&ctx.state(), production, staging, options).await?;
+    /// assert!(ctx.read_table(Arc::new(diff))?.count().await? > 0);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn try_diff(
+        session: &dyn Session,
+        (a, from): (impl Into<TableSource>, impl Into<Bound>),
+        (b, to): (impl Into<TableSource>, impl Into<Bound>),
+        options: ChangesOptions,
+    ) -> Result<Self> {
+        let bounds = Bounds { from: from.into(), to: to.into(), may_rewind: false };
+        Ok(Comparison::of_sources(session, a.into(), b.into(), bounds, options).await?.into())
+    }
+
+    /// A diff as one step, and its rows in apply order. For the command and the Python package.
+    #[doc(hidden)]
+    pub async fn read_diff(
+        &self,
+        session: &dyn Session,
+    ) -> Result<(FeedStep, BoxStream<'static, Result<RecordBatch>>)> {
+        OpenedDiff::new(&self.feed, &self.origin, &[], session).await?.as_step(session).await
     }
 
     /// Makes it an unbounded source in apply order, which waits for commits on the branch `to`, as
@@ -191,6 +224,9 @@ impl ChangesTableProvider {
     }
 
     pub(super) async fn open_view(&self, session: &dyn Session) -> Result<OpenedView> {
+        if Comparison::behind(&self.feed).is_some() {
+            return Err(Error::invalid("a diff has no window").in_table(self.source().name()));
+        }
         if !self.source().is_view() {
             return Err(
                 Error::invalid("this is a table, and not a view").in_table(self.source().name())
@@ -258,50 +294,6 @@ pub(super) fn pushdown_of(filter: &Expr) -> TableProviderFilterPushDown {
     }
 }
 
-/// What a scan of `feed` without filters reads in `table`.
-pub(super) async fn plan_of(
-    feed: &BoundFeed,
-    table: &LoadedTable,
-    session: &dyn Session,
-) -> Result<DeltaPlan> {
-    let (query, window) = (feed.query(session, None, &[], None)?, feed.window(table).await?);
-    Ok(PlannedFeed::new(query, &window, &session.task_ctx(), false).await?.plan)
-}
-
-/// The operator for `query` on the steps that `feed` has in `table`.
-pub(super) async fn scan_bounded(
-    feed: &BoundFeed,
-    query: Query,
-    table: &LoadedTable,
-    session: &dyn Session,
-    is_distributed: bool,
-) -> Result<Arc<dyn ExecutionPlan>> {
-    let is_distributed =
-        is_distributed || session.config().get_extension::<Distributed>().is_some();
-    let window = feed.window(table).await?;
-    let planned =
-        PlannedFeed::new(query.clone(), &window, &session.task_ctx(), is_distributed).await?;
-    // A column that shares its name with a change column is ambiguous to a conjunct.
-    if is_distributed || with_rules(session).is_none() || feed.output.check_names().is_err() {
-        return planned.into_operator();
-    }
-    // A bound such as '2 hours ago' would name another snapshot later.
-    let bounds = Bounds { from: window.from.into(), to: window.to.into(), may_rewind: true };
-    planned.with_replan(replan(table.clone(), bounds, feed.options.clone(), query)).into_operator()
-}
-
-fn replan(table: LoadedTable, bounds: Bounds, options: ChangesOptions, query: Query) -> Replan {
-    Arc::new(move |conjuncts, context| {
-        let (table, bounds, options, mut query) =
-            (table.clone(), bounds.clone(), options.clone(), query.clone());
-        query.filters.conjuncts.extend(conjuncts);
-        Box::pin(async move {
-            let window = Window::resolve(&table, &bounds, &options).await?;
-            Ok(PlannedFeed::new(query, &window, &context, false).await?.into_spec())
-        })
-    })
-}
-
 impl From<BoundFeed> for ChangesTableProvider {
     fn from(feed: BoundFeed) -> Self {
         let is_plain = feed.options.plain_sql;
@@ -357,6 +349,15 @@ impl TableProvider for ChangesTableProvider {
             let limit = limit.filter(|_| self.follow.is_none());
             feed.query(session, Some(&projection), &conjuncts.collect_vec(), limit)
         };
+        if Comparison::behind(&self.feed).is_some() {
+            if self.follow.is_some() {
+                return Err(Error::invalid("a diff cannot be followed").into());
+            }
+            let opened = OpenedDiff::new(&self.feed, &self.origin, filters, session).await?;
+            return Ok(opened
+                .operator(|feed| query(feed, opened.filters.clone()), session)
+                .await?);
+        }
         if self.source().is_view() {
             let mut opened = OpenedView::new(&self.feed, &self.origin, filters, session).await?;
             opened.view.is_distributed = session.config().get_extension::<Distributed>().is_some();

@@ -15,7 +15,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use itertools::Itertools;
 
-use super::changes::scan_bounded;
+use super::bounded_scan::scan_bounded;
 use super::named_scan::named_scan;
 use super::origin::{Origin, projection_in};
 use crate::exec::VersionsExec;

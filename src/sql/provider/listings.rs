@@ -1,6 +1,7 @@
 //! The tables of `snapshots()` and `change_plan()`.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -16,10 +17,12 @@ use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 
-use super::changes::{ChangesTableProvider, plan_of};
+use super::bounded_scan::plan_of;
+use super::changes::ChangesTableProvider;
+use super::commit_log::LogEntry;
 use super::named_scan::named_scan;
 use super::origin::Origin;
-use super::summaries::{engine, is_writers_own, summaries, summary_type};
+use super::summaries::{count, engine, is_writers_own, summaries, summary_type};
 use super::view_scan::OpenedView;
 use crate::catalog::TableSource;
 use crate::model::{Error, Policy, Result};
@@ -132,7 +135,7 @@ impl TableProvider for Listing {
             Listed::Snapshots { source, policy, .. } => {
                 let opened = self.origin.open(source, policy, session).await?;
                 let columns = (0..self.mark.schema.fields().len()).collect_vec();
-                let rows = list_snapshots(&opened.table)?.project(&columns)?;
+                let rows = list_snapshots(&opened.table, &[])?.project(&columns)?;
                 let rows = if opened.policy.is_some() { without_summaries(&rows)? } else { rows };
                 (opened, rows)
             }
@@ -169,18 +172,18 @@ fn snapshot_columns() -> [(&'static str, DataType); 8] {
 ///
 /// The columns are those of `snapshots()`, then the writer's counts of rows in files, which are not
 /// counts of changed rows: `added_rows`, `removed_rows`, `added_deletes` and `total_rows`. Last come
-/// the writer's `engine`, and the `properties` that it added to the summary.
-pub fn list_snapshots(table: &LoadedTable) -> Result<RecordBatch> {
+/// the writer's `engine`, the `properties` that it added to the summary, and by `commits` the id of
+/// the commit before the snapshot's own.
+pub fn list_snapshots(table: &LoadedTable, commits: &[LogEntry]) -> Result<RecordBatch> {
+    let previous_ids = commits.iter().flat_map(|commit| {
+        commit.snapshots().map(|snapshot| (snapshot.snapshot_id, commit.previous_id))
+    });
+    let previous_ids: HashMap<_, _> = previous_ids.collect();
     let snapshots = || table.snapshots().iter();
     let numbers = |value: &dyn Fn(&Snapshot) -> Option<i64>| -> ArrayRef {
         Arc::new(snapshots().map(value).collect::<Int64Array>())
     };
-    let count = |keys: &[&str]| {
-        numbers(&|snapshot| {
-            let counts = keys.iter().filter_map(|key| snapshot.summary(key)?.parse().ok());
-            counts.reduce(i64::saturating_add)
-        })
-    };
+    let count = |keys: &[&str]| numbers(&|snapshot| count(snapshot, keys));
     let times: TimestampMicrosecondArray =
         snapshots().map(|snapshot| snapshot.timestamp_ms.checked_mul(1000)).collect();
     let operations: StringArray = snapshots().map(Snapshot::operation).collect();
@@ -208,10 +211,12 @@ pub fn list_snapshots(table: &LoadedTable) -> Result<RecordBatch> {
         count(&["total-records"]),
         Arc::new(snapshots().map(engine).collect::<StringArray>()),
         summaries(table.snapshots(), is_writers_own)?,
+        numbers(&|snapshot| *previous_ids.get(&snapshot.snapshot_id)?),
     ];
     let counts = ["added_rows", "removed_rows", "added_deletes", "total_rows"];
     let fields = snapshot_columns().into_iter().chain(counts.map(|name| (name, DataType::Int64)));
     let fields = fields.chain([("engine", DataType::Utf8), ("properties", summary_type())]);
+    let fields = fields.chain([("previous_commit_id", DataType::Int64)]);
     Ok(RecordBatch::try_new(schema_of(fields), columns)?)
 }
 

@@ -1,6 +1,9 @@
-//! The table providers: a feed, a table's rows, its history, and listings of its commits.
+//! The table providers: a feed, a diff, a table's rows, its history, and listings of its commits.
 
+mod bounded_scan;
 mod changes;
+mod commit_log;
+mod diff;
 mod history;
 mod listings;
 mod named_scan;
@@ -15,13 +18,16 @@ mod view_tables;
 
 use std::sync::Arc;
 
-pub use changes::{ChangesTableProvider, Distributed, SnapshotRange};
+pub use bounded_scan::Distributed;
+pub use changes::{ChangesTableProvider, SnapshotRange};
 pub(crate) use changes::{Filtering, KEEP_DELETES, MARK_FILTERS, lacks_rules};
+pub use commit_log::{LogEntry, commit_log};
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
+pub(crate) use diff::{Comparison, Operand};
 pub(crate) use history::History;
 #[cfg(feature = "proto")]
 pub(crate) use listings::Listed;

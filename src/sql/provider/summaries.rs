@@ -25,7 +25,7 @@ pub(crate) fn summaries(
     let mut maps = MapBuilder::new(None, StringBuilder::new(), StringBuilder::new());
     for snapshot in snapshots {
         for (key, value) in snapshot.summary_entries() {
-            let value = value.as_str().map_or_else(|| Cow::Owned(value.to_string()), Cow::Borrowed);
+            let value = text_of(value);
             if wanted(key, &value) {
                 maps.keys().append_value(key);
                 maps.values().append_value(value);
@@ -34,6 +34,17 @@ pub(crate) fn summaries(
         maps.append(true)?;
     }
     Ok(Arc::new(maps.finish()))
+}
+
+/// A summary's value, which some writers do not quote.
+pub(super) fn text_of(value: &serde_json::Value) -> Cow<'_, str> {
+    value.as_str().map_or_else(|| Cow::Owned(value.to_string()), Cow::Borrowed)
+}
+
+/// The sum of the counts that the summary has under `keys`.
+pub(super) fn count(snapshot: &Snapshot, keys: &[&str]) -> Option<i64> {
+    let counts = keys.iter().filter_map(|key| snapshot.summary(key)?.parse().ok());
+    counts.reduce(i64::saturating_add)
 }
 
 /// Whether an entry is the writer's own, rather than what Iceberg's libraries record of any commit.

@@ -10,7 +10,8 @@ use datafusion::error::Result as DataFusionResult;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 
-use super::changes::{pushdown_of, scan_bounded};
+use super::bounded_scan::scan_bounded;
+use super::changes::pushdown_of;
 use super::named_scan::named_scan;
 use super::origin::{Origin, projection_in};
 use crate::catalog::TableSource;

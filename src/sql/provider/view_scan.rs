@@ -18,7 +18,7 @@ use crate::view::{PlannedStep, Types, View};
 /// In a session's config, what the providers share of the query that reads a view's feed.
 pub(super) struct OuterPlan(pub Option<Arc<QueryTables>>);
 
-fn state_of(session: &dyn Session) -> Result<SessionState> {
+pub(super) fn state_of(session: &dyn Session) -> Result<SessionState> {
     let state = session.as_any().downcast_ref::<SessionState>().cloned();
     state.ok_or_else(|| Error::invalid("a view's changes need DataFusion's own SessionState"))
 }

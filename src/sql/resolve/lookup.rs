@@ -38,6 +38,12 @@ pub(crate) struct Found {
     pub policy: Option<Arc<Policy>>,
 }
 
+/// What a function's argument names.
+pub(crate) enum Named {
+    Table(Box<Found>),
+    View(TableSource),
+}
+
 /// What a session has under a name.
 pub(super) enum Entry {
     /// Its source is `None` if the session has nothing.
@@ -46,6 +52,14 @@ pub(super) enum Entry {
 }
 
 impl Lookup<'_> {
+    /// If there is neither, the error is that of the table.
+    pub async fn find_table_or_view(&self, name: &str) -> Result<Named> {
+        match self.find(name).await {
+            Ok(found) => Ok(Named::Table(found.into())),
+            Err(error) => self.find_view(name).await.ok().flatten().map(Named::View).ok_or(error),
+        }
+    }
+
     /// The table that `name` names in the session, or else as a path.
     pub async fn find(&self, name: &str) -> Result<Found> {
         let (written, folded) = parts_of(name);
@@ -87,7 +101,7 @@ impl Lookup<'_> {
     }
 
     /// The view that `name` names in the session. A hook is asked about its tables, and not about it.
-    pub async fn find_view(&self, name: &str) -> Result<Option<TableSource>> {
+    async fn find_view(&self, name: &str) -> Result<Option<TableSource>> {
         let (written, folded) = parts_of(name);
         for place in
             [written, folded].iter().unique().filter_map(|parts| place_of(self.state, name, parts))

@@ -15,6 +15,6 @@ pub(crate) use catalog::LocalFirst;
 pub use catalog::register_catalog;
 pub(crate) use external_table::IcebergFactory;
 pub(crate) use lists::{granted_among, namespaces_of, tables_of};
-pub(crate) use lookup::{Found, Lookup, shown};
+pub(crate) use lookup::{Found, Lookup, Named, shown};
 pub(crate) use statement_catalogs::catalogs_for;
 pub use table::register_table;

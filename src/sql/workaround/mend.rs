@@ -11,7 +11,7 @@ use datafusion::optimizer::{AnalyzerRule, OptimizerConfig, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 
-use crate::exec::ChangesExec;
+use crate::exec::{ChangesExec, DiffExec};
 use crate::sql::live::is_live;
 use crate::sql::marks::{Mark, reads_our_table};
 use crate::view::{Stage, ViewChangesExec};
@@ -40,6 +40,7 @@ impl Scope {
         let is_ours = |node: &Operator| {
             Ok(node.is::<ChangesExec>()
                 || node.is::<ViewChangesExec>()
+                || node.is::<DiffExec>()
                 || (node.children().is_empty() && self.has_columns(&node.schema())))
         };
         Ok(self == Self::EveryQuery || is_live(plan) || plan.exists(is_ours)?)

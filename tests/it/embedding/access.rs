@@ -147,6 +147,8 @@ async fn every_way_to_name_a_table_goes_through_the_hook() {
         "changes(lake.shop.orders, NULL)",
         "table_at(orders, 'main')",
         "history(orders, NULL, key => 'id')",
+        "diff(orders, orders, '2000-01-01')",
+        "diff(orders, lake.shop.orders, to => '2000-01-01')",
         "(SELECT after.name AS name FROM change_events(orders, NULL))",
     ];
     for from in functions {
@@ -176,6 +178,31 @@ async fn every_way_to_name_a_table_goes_through_the_hook() {
         let columns = "SELECT DISTINCT column_name FROM information_schema.columns";
         assert_eq!(rows(&ctx, columns).await, ["id", "name"]);
         assert_eq!(rows(&ctx, "DESCRIBE orders").await.len(), 2);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_diff_shows_of_each_side_what_whoever_runs_it_may_see() {
+    let (table, ctx) = (two_countries(), guarded(people()).await);
+    register_table(&ctx, "staging.orders", TableSource::path(table.path())).await.unwrap();
+    register_table(&ctx, "secrets", TableSource::path(table.path())).await.unwrap();
+    sql(&ctx, "CREATE VIEW seen AS SELECT id, name FROM staging.orders").await.unwrap();
+    let call = "diff(staging.orders, orders, columns => 'id, name')";
+    sql(&ctx, &format!("CREATE VIEW of_admin AS SELECT * FROM {call}")).await.unwrap();
+    sql(&ctx, "CREATE VIEW whole AS SELECT * FROM diff(staging.orders, orders)").await.unwrap();
+    USER.scope("NO", async {
+        // Ada has moved to Norway in one of them, and Bo differs only in a hidden column.
+        for from in ["diff(staging.orders, orders)", "diff(seen, orders)", "of_admin"] {
+            let query = format!("SELECT _change_type, name FROM {from}");
+            assert_eq!(rows(&ctx, &query).await, ["INSERT Ada"], "{from}");
+            let plan = rows(&ctx, &format!("EXPLAIN ANALYZE {query}")).await.concat();
+            assert!(!plan.contains("files_read") && !plan.contains("rows_cancelled"), "{plan}");
+        }
+        assert_refused(&ctx, "SELECT name FROM whole", "may not be read").await;
+        for call in ["diff(orders, secrets)", "diff(secrets, orders)"] {
+            assert_refused(&ctx, &format!("SELECT * FROM {call}"), "no such table").await;
+        }
     })
     .await;
 }

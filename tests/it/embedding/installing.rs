@@ -96,7 +96,7 @@ async fn every_function_that_is_added_is_in_the_manual() {
     let scalars =
         ours.scalar_functions().keys().filter(|f| !plain.scalar_functions().contains_key(*f));
     let added = tables.chain(scalars).collect_vec();
-    assert_eq!(added.len(), 10);
+    assert_eq!(added.len(), 11);
     for name in added {
         assert!(include_str!("../../../docs/sql.md").contains(&format!("`{name}(")), "{name}");
     }

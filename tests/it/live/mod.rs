@@ -2,6 +2,7 @@
 
 #![cfg(all(feature = "cli", unix))]
 
+mod auditing;
 mod catalog_answers;
 mod catalogs;
 pub mod command;

@@ -2,6 +2,7 @@
 //!
 //! The model takes differences of whole states, so a row that did not change is an error too.
 
+mod diff;
 mod follower;
 mod history;
 mod model;

@@ -249,8 +249,13 @@ impl Query {
 
     /// The query's rows, unless [`events`] leaves them open.
     pub fn expected(&self, history: &History) -> Option<Vec<Row>> {
+        self.expected_of(self.steps(history), history)
+    }
+
+    /// The same for other `steps`, whose heads are those of `history`.
+    pub fn expected_of(&self, steps: Vec<Step>, history: &History) -> Option<Vec<Row>> {
         let mut rows = Vec::new();
-        for (ordinal, step) in self.steps(history).into_iter().enumerate() {
+        for (ordinal, step) in steps.into_iter().enumerate() {
             let commit = [
                 ("_change_ordinal", ordinal.to_string()),
                 ("ordinal", ordinal.to_string()),

@@ -56,3 +56,34 @@ fn keys_come_on_request_with_tombstones() {
     home.run(&read).fails(1, "needs `key`");
     home.run(&["log", table.path(), "--format=debezium"]).fails(2, "only for `read`");
 }
+
+#[test]
+fn a_reload_truncates_and_then_gives_the_current_rows() {
+    let (mut table, home) = (four_commits(), Home::new());
+    let path = table.path().to_owned();
+    let read = |flags: &[&str]| {
+        home.resume(&path, &[&["--format=debezium-keyed", "--key=id"], flags].concat())
+    };
+    let messages = |flags: &[&str]| {
+        let done = read(flags);
+        let lines = done.text().lines().map(|line| line.split_once('\t').unwrap());
+        lines
+            .map(|(key, value)| format!("{key}{}", value.parse::<Value>().unwrap()["op"]))
+            .join(" ")
+    };
+    assert_eq!(messages(&["--reload"]), r#""t" {"id":2}"r""#);
+    table.append(&table.batch(json!([[3, null]])));
+    assert_eq!(messages(&["--reload"]), r#"{"id":3}"c""#);
+
+    for id in [2, 3] {
+        table.commit(|c| c.delete(Mode::CopyOnWrite, &format!("id = {id}")));
+    }
+    table.expire(1);
+    read(&[]).fails(3, "--reload");
+    assert_eq!(messages(&["--reload"]), r#""t""#);
+    assert_eq!(home.cursor(), table.head());
+
+    let said = home.run(&["read", &path, "--reload", "--exec=echo $ICEBERG_CHANGES_IS_RELOAD"]);
+    assert_eq!(said.text(), "true\n");
+    home.run(&["read", &path, "--reload"]).fails(2, "cannot say that the earlier rows are gone");
+}
