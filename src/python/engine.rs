@@ -23,7 +23,7 @@ use crate::errors::{invalid, to_python};
 use crate::logs::{collect_logs, forward_logs};
 
 /// How long Ctrl-C and warnings may wait.
-const TICK: Duration = Duration::from_millis(50);
+pub const TICK: Duration = Duration::from_millis(50);
 /// How long an exit waits for a daemon thread, which may be in a call to a PyIceberg catalog.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -1,20 +1,23 @@
 //! The changes between two bounds, pinned to one version of the table.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use datafusion::catalog::TableProvider;
 use datafusion::prelude::SessionContext;
 use datafusion_iceberg_changes::{
-    Bound, ChangeFeed, ChangesTableProvider, FIRST_RETRY_DELAY, FeedEvent, LoadedTable, Result,
-    TableSource,
+    Bound, ChangeFeed, ChangesOptions, ChangesTableProvider, FIRST_RETRY_DELAY, FeedEvent,
+    LoadedTable, Result, TableSource,
 };
 use futures::{StreamExt, TryStreamExt};
 use pyo3::prelude::*;
 
 use crate::engine::{Held, wait};
 use crate::errors::raised;
-use crate::rows::{BatchStream, Rows, Source};
+use crate::rows::Rows;
 use crate::session::Session;
-use crate::table::{Options, Table};
+use crate::source::{BatchStream, Events, Source};
+use crate::table::{Frozen, Options, Table};
 
 /// A feed whose bounds and options have been checked, and whose manifests have not been read.
 #[pyclass(frozen, module = "iceberg_changes._native")]
@@ -52,29 +55,18 @@ impl Window {
     ) -> PyResult<Self> {
         wait(py, async {
             let (options, ctx) = (options.parse()?, session.ctx.get()?.clone());
-            let (source, loaded): (TableSource, _) = match table {
-                Table::View { .. } => (table.source_for_any_thread(session).await?, None),
-                _ => table.load(session).await.map(|table| (table.clone().into(), Some(table)))?,
-            };
+            let table = table.frozen(session).await?;
+            let range = Range::pin(session, table, (start.into(), end.into()), &options).await?;
+            let Range { source, from, to, snapshot_ids, view_range } = range;
             let state = ctx.state();
-            let bind = |from: Bound, to: Bound| {
-                ChangesTableProvider::try_new(&state, source.clone(), from, to, options.clone())
-            };
-            let asked = bind(start.into(), end.into()).await?;
-            let (mut snapshot_ids, mut view_range) = ((None, None), None);
-            let (from, to) = match &loaded {
-                Some(table) => {
-                    let range = asked.snapshot_range(&state).await?;
-                    snapshot_ids = (range.from, range.to);
-                    (Bound::from(range.from), pinned_end(table, end.into(), range.to))
-                }
-                None => {
-                    let (from, to) = view_range.insert(asked.view_range(&state).await?);
-                    // As an end, NULL would mean the latest commit.
-                    (from.as_deref().into(), to.replace("=NULL", "=1970-01-01").as_str().into())
-                }
-            };
-            let provider = bind(from.clone(), to.clone()).await?;
+            let provider = ChangesTableProvider::try_new(
+                &state,
+                source.clone(),
+                from.clone(),
+                to.clone(),
+                options.clone(),
+            )
+            .await?;
             let feed = ChangeFeed::new(source.clone(), options.clone())
                 .with_from(from)
                 .with_to(to)
@@ -94,11 +86,72 @@ impl Window {
         Ok(Rows::lazy(&pinned.provider.schema(), pinned.clone()))
     }
 
+    /// Only the columns at `projection` of the rows for which `condition` is true. A view is
+    /// computed whole in any case, and gives all.
+    fn selected(
+        &self,
+        py: Python<'_>,
+        projection: Vec<usize>,
+        condition: Option<String>,
+    ) -> PyResult<Rows> {
+        if self.view_range.is_some() {
+            return self.rows(py);
+        }
+        let pinned = raised(py, self.pinned.get())?.clone();
+        let schema = raised(py, pinned.provider.schema().project(&projection).map_err(Into::into))?;
+        let feed = pinned.feed.with_selection(projection, condition);
+        Ok(Rows::lazy(&schema, Pinned { feed, ..pinned }))
+    }
+
     fn plan(&self, py: Python<'_>) -> PyResult<Rows> {
         wait(py, async {
             let Pinned { ctx, provider, .. } = self.pinned.get()?;
             Ok(Rows::of_batch(provider.list_plan(&ctx.state()).await?))
         })
+    }
+}
+
+/// Bounds that stand for the same snapshots at each read.
+pub struct Range {
+    pub source: TableSource,
+    from: Bound,
+    pub to: Bound,
+    snapshot_ids: (Option<i64>, Option<i64>),
+    view_range: Option<(Option<String>, String)>,
+}
+
+impl Range {
+    pub async fn pin(
+        session: &Session,
+        (source, loaded): Frozen,
+        (start, end): (Bound, Bound),
+        options: &ChangesOptions,
+    ) -> Result<Self> {
+        let state = session.ctx.get()?.state();
+        let asked = ChangesTableProvider::try_new(
+            &state,
+            source.clone(),
+            start,
+            end.clone(),
+            options.clone(),
+        )
+        .await?;
+        if let Some(table) = &loaded {
+            let range = asked.snapshot_range(&state).await?;
+            let (from, to) = (range.from.into(), pinned_end(table, end, range.to));
+            return Ok(Self {
+                source,
+                from,
+                to,
+                snapshot_ids: (range.from, range.to),
+                view_range: None,
+            });
+        }
+        let (start, end) = asked.view_range(&state).await?;
+        // As an end, NULL would mean the latest commit.
+        let (from, to) =
+            (start.as_deref().into(), end.replace("=NULL", "=1970-01-01").as_str().into());
+        Ok(Self { source, from, to, snapshot_ids: (None, None), view_range: Some((start, end)) })
     }
 }
 
@@ -118,13 +171,21 @@ fn pinned_end(table: &LoadedTable, end: Bound, snapshot_id: Option<i64>) -> Boun
 #[async_trait]
 impl Source for Pinned {
     async fn open(&self) -> Result<BatchStream> {
-        let mut events = self.feed.clone().stream(&self.ctx);
-        // The first event says that the window has been planned.
-        events.try_next().await?;
-        let rows = events.try_filter_map(async |event| match event {
+        let rows = self.events().await?.try_filter_map(async |event| match event {
             FeedEvent::Rows(batch) => Ok(Some(batch)),
             _ => Ok(None),
         });
         Ok(rows.boxed())
+    }
+
+    async fn events(&self) -> Result<Events> {
+        let mut events = self.feed.clone().stream(&self.ctx);
+        // The first event says that the window has been planned.
+        events.try_next().await?;
+        Ok(events)
+    }
+
+    fn provider(&self) -> Option<Arc<dyn TableProvider>> {
+        Some(Arc::new(self.provider.clone()))
     }
 }

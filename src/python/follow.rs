@@ -9,7 +9,6 @@ use datafusion_iceberg_changes::{
     parse_size,
 };
 use futures::TryStreamExt;
-use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -17,6 +16,7 @@ use crate::engine::{Held, wait};
 use crate::errors::{invalid, raised, to_json};
 use crate::rows::Rows;
 use crate::session::Session;
+use crate::source::Events;
 use crate::spool::SpoolWriter;
 use crate::table::{Options, Table, poll_interval};
 
@@ -122,8 +122,6 @@ impl Following {
     }
 }
 
-type Events = BoxStream<'static, Result<FeedEvent>>;
-
 /// The steps of a feed. Do not go on after an exception, which may have cut one short.
 #[pyclass(module = "iceberg_changes._native")]
 pub struct Steps {
@@ -163,7 +161,7 @@ impl Steps {
         let whole = wait(py, async { read_step(self.events.get_mut()?.get_mut()).await })?;
         let Some((step, spool)) = whole else { return Ok(None) };
         let num_rows = spool.rows;
-        let rows = Rows::lazy(&step.schema, wait(py, async { spool.finish() })?);
+        let rows = Rows::lazy(&step.schema, wait(py, async { spool.finish(step.clone()) })?);
         Ok(Some(Step {
             rows: Py::new(py, rows)?,
             num_rows,

@@ -3,14 +3,18 @@
 //! Arguments arrive checked and in one form, and rows leave by Arrow's C stream interface.
 //! `iceberg_changes/_native.pyi` gives the Python types.
 
+mod debezium;
+mod diff;
 mod engine;
 mod errors;
 mod feed;
 mod follow;
 mod logs;
+mod parameters;
 mod query;
 mod rows;
 mod session;
+mod source;
 mod spool;
 mod sync;
 mod table;
@@ -43,6 +47,10 @@ fn default_retries(follows: bool) -> usize {
 mod _native {
     #[pymodule_export]
     use super::{default_retries, run_command};
+    #[pymodule_export]
+    use crate::debezium::Messages;
+    #[pymodule_export]
+    use crate::diff::diff;
     #[pymodule_export]
     use crate::engine::at_exit;
     #[pymodule_export]

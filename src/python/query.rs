@@ -7,17 +7,22 @@ use std::task::Poll;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
+use datafusion::catalog::TableProvider;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
-use datafusion::prelude::DataFrame;
-use datafusion_iceberg_changes::{Error, Result, list_snapshots, register_table};
+use datafusion::prelude::{DataFrame, SQLOptions};
+use datafusion_iceberg_changes::{
+    Error, Result, commit_log, is_live, list_snapshots, register_table,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::engine::wait;
 use crate::errors::invalid;
-use crate::rows::{BatchStream, Rows, Source};
+use crate::parameters::{Parameter, with_parameters};
+use crate::rows::Rows;
 use crate::session::Session;
+use crate::source::{BatchStream, Source};
 use crate::table::Table;
 
 /// Plans `query`, which runs at each read.
@@ -27,19 +32,26 @@ pub fn sql(
     session: &Session,
     query: &str,
     tables: BTreeMap<String, Table>,
+    frames: BTreeMap<String, Py<Rows>>,
+    parameters: BTreeMap<String, Parameter>,
 ) -> PyResult<Rows> {
     wait(py, async {
         let ctx = session.ctx.get()?;
         for (name, table) in tables {
             register_table(ctx, &name, table.source_for_any_thread(session).await?).await?;
         }
+        for (name, rows) in &frames {
+            ctx.register_table(name, rows.get().provider().await?)?;
+        }
         session.resolver.get()?.register_for(ctx, query).await?;
-        let frame = datafusion_iceberg_changes::sql(ctx, query).await?;
+        let frame =
+            with_parameters(datafusion_iceberg_changes::sql(ctx, query).await?, parameters)?;
         // Planning changes types, as in a UNION, so only the physical plan knows the schema.
         let plan = frame.clone().create_physical_plan().await?;
+        let (schema, is_live) = (plan.schema(), is_live(&plan));
         Ok(Rows::lazy(
             &plan.schema(),
-            Query { frame, schema: plan.schema(), planned: Mutex::new(Some(plan)) },
+            Query { frame, schema, is_live, planned: Mutex::new(Some(plan)) },
         ))
     })
 }
@@ -47,6 +59,7 @@ pub fn sql(
 struct Query {
     frame: DataFrame,
     schema: SchemaRef,
+    is_live: bool,
     /// For the first read. A physical plan runs only once.
     planned: Mutex<Option<Arc<dyn ExecutionPlan>>>,
 }
@@ -67,6 +80,15 @@ impl Source for Query {
             Poll::Ready(None)
         });
         Ok(batches.chain(at_end).boxed())
+    }
+
+    fn provider(&self) -> Option<Arc<dyn TableProvider>> {
+        Some(self.frame.clone().into_view())
+    }
+
+    fn can_preview(&self) -> bool {
+        let only_reads = SQLOptions::new().with_allow_dml(false);
+        !self.is_live && only_reads.verify_plan(self.frame.logical_plan()).is_ok()
     }
 }
 
@@ -102,5 +124,8 @@ fn unjudged_deletes(plan: &dyn ExecutionPlan) -> usize {
 
 #[pyfunction]
 pub fn snapshots(py: Python<'_>, session: &Session, table: Table) -> PyResult<Rows> {
-    wait(py, async { Ok(Rows::of_batch(list_snapshots(&table.load(session).await?)?)) })
+    wait(py, async {
+        let table = table.load(session).await?;
+        Ok(Rows::of_batch(list_snapshots(&table, &commit_log(&table).await?)?))
+    })
 }

@@ -7,27 +7,23 @@ use arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ffi::FFI_ArrowSchema;
-use arrow::ffi_stream::FFI_ArrowArrayStream;
+use arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
 use arrow::util::pretty::pretty_format_batches_with_schema;
-use async_trait::async_trait;
-use datafusion_iceberg_changes::{Result, escape_controls};
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use arrow_pyarrow::FromPyArrow;
+use datafusion::catalog::TableProvider;
+use datafusion::datasource::MemTable;
+use datafusion_iceberg_changes::{
+    BatchWriter, OutputFormat, OutputStyle, Result, escape_controls, relabelled,
+};
+use futures::{StreamExt, TryStreamExt, stream};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::engine::{Held, block_on, wait};
+use crate::debezium::Messages;
+use crate::engine::{Held, TICK, block_on, wait};
 use crate::errors::{invalid, message_of, raised};
-
-pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
-
-/// What gives the same rows each time that it is opened.
-#[async_trait]
-pub trait Source: Send + Sync {
-    /// Plans the read, so that its errors and warnings come before any row.
-    async fn open(&self) -> Result<BatchStream>;
-}
+use crate::source::{BatchStream, Source};
 
 enum Content {
     Memory(Vec<RecordBatch>),
@@ -56,7 +52,7 @@ impl Rows {
 
     async fn open(&self) -> Result<BatchStream> {
         match &self.content {
-            Content::Memory(batches) => Ok(futures::stream::iter(batches.clone()).map(Ok).boxed()),
+            Content::Memory(batches) => Ok(stream::iter(batches.clone()).map(Ok).boxed()),
             Content::Lazy(source) => source.get()?.open().await,
         }
     }
@@ -68,10 +64,39 @@ impl Rows {
     async fn read_all(&self) -> Result<Vec<RecordBatch>> {
         self.open().await?.try_collect().await
     }
+
+    fn source(&self) -> Result<Option<&dyn Source>> {
+        match &self.content {
+            Content::Memory(_) => Ok(None),
+            Content::Lazy(source) => Ok(Some(source.get()?.as_ref())),
+        }
+    }
+
+    /// They as a table of a query. A feed stays one, so that a `WHERE` keeps its deletes.
+    pub async fn provider(&self) -> Result<Arc<dyn TableProvider>> {
+        if let Some(provider) = self.source()?.and_then(Source::provider) {
+            return Ok(provider);
+        }
+        let mut batches = Vec::new();
+        for batch in self.read_all().await? {
+            batches.push(relabelled(&batch, &self.schema)?);
+        }
+        Ok(Arc::new(MemTable::try_new(self.schema.clone(), vec![batches])?))
+    }
 }
 
 #[pymethods]
 impl Rows {
+    /// Reads another library's Arrow stream into memory.
+    #[staticmethod]
+    fn of_stream(py: Python<'_>, frame: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let reader = ArrowArrayStreamReader::from_pyarrow_bound(frame)?;
+        let schema = without_field_ids(&reader.schema());
+        // The library may need the GIL on a thread of its own.
+        let batches = py.detach(|| reader.collect::<Result<_, _>>());
+        Ok(Rows { schema, content: Content::Memory(raised(py, batches.map_err(Into::into))?) })
+    }
+
     #[getter]
     fn column_names(&self) -> Vec<String> {
         self.schema.fields().iter().map(|field| field.name().clone()).collect()
@@ -88,6 +113,52 @@ impl Rows {
     fn batches(&self, py: Python<'_>) -> PyResult<Batches> {
         let stream = Some(Held::new(wait(py, self.open())?));
         Ok(Batches { schema: self.schema.clone(), stream: stream.into() })
+    }
+
+    /// As `batches`, with an empty one whenever it has waited long. Polars reads on a thread of its
+    /// own, and stops for Ctrl-C only between two batches.
+    fn batches_with_pauses(this: Py<Self>) -> Batches {
+        let schema = this.get().schema.clone();
+        let no_rows = RecordBatch::new_empty(schema.clone());
+        let batches = stream::once(async move { this.get().open().await }).try_flatten().boxed();
+        let paused = stream::unfold((batches, no_rows), async |(mut batches, no_rows)| {
+            let next = tokio::time::timeout(TICK, batches.next()).await;
+            Some((next.unwrap_or_else(|_| Some(Ok(no_rows.clone())))?, (batches, no_rows)))
+        });
+        Batches { schema, stream: Some(Held::new(paused.boxed())).into() }
+    }
+
+    /// Their columns alone.
+    fn empty(&self) -> Rows {
+        Rows::of_batch(RecordBatch::new_empty(self.schema.clone()))
+    }
+
+    /// The first `count` as lines of JSON, unless that might not end, or change something.
+    fn preview(&self, py: Python<'_>, count: usize) -> PyResult<Option<Vec<u8>>> {
+        wait(py, async {
+            if self.source()?.is_some_and(|source| !source.can_preview()) {
+                return Ok(None);
+            }
+            let (mut batches, mut lines, mut left) = (self.open().await?, Vec::new(), count);
+            let (format, style) = (OutputFormat::Jsonl, OutputStyle::default());
+            let mut writer = BatchWriter::new(&mut lines, format, style, self.schema.clone())?;
+            while left > 0
+                && let Some(batch) = batches.try_next().await?
+            {
+                let first = batch.slice(0, left.min(batch.num_rows()));
+                left -= first.num_rows();
+                writer.write(&first)?;
+            }
+            writer.finish()?;
+            Ok(Some(lines))
+        })
+    }
+
+    fn debezium(&self, py: Python<'_>, keyed: bool) -> PyResult<Messages> {
+        wait(py, async {
+            let source = self.source()?.ok_or_else(|| invalid("these rows are not a feed's"))?;
+            Ok(Messages::new(source.events().await?, keyed))
+        })
     }
 
     /// Reads them, and draws them as a table.
@@ -140,8 +211,7 @@ impl Batches {
         let failed = || invalid("this read has failed or was interrupted; start another");
         let mut stream = self.stream.get_mut().take().ok_or_else(failed)?;
         let batch = stream.get_mut()?.try_next().await?;
-        let rest =
-            if batch.is_some() { stream } else { Held::new(futures::stream::empty().boxed()) };
+        let rest = if batch.is_some() { stream } else { Held::new(stream::empty().boxed()) };
         *self.stream.get_mut() = Some(rest);
         Ok(batch)
     }
@@ -200,7 +270,8 @@ impl RecordBatchReader for Exported {
 fn as_text(py: Python<'_>, exception: &PyErr) -> String {
     let text = escape_controls(&exception.to_string(), &['\n']).into_owned();
     if exception.is_instance_of::<PyKeyboardInterrupt>(py) {
-        py.import("_thread").and_then(|module| module.call_method0("interrupt_main")).ok();
+        let module = py.import("iceberg_changes._interrupt");
+        module.and_then(|module| module.call_method0("raise_on_return")).ok();
     }
     text
 }

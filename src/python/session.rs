@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_iceberg_changes::{
-    ChangesExtension, TableResolver, default_memory_limit, parse_size,
+    ChangesExtension, TableResolver, default_memory_limit, parse_size, reader_config,
 };
 use pyo3::prelude::*;
 
@@ -29,6 +29,7 @@ impl Session {
         properties: BTreeMap<String, String>,
         guess_version: bool,
         memory_limit: Option<String>,
+        follows: bool,
     ) -> PyResult<Self> {
         wait(py, async {
             let mut resolver = TableResolver::new().with_guess_version(guess_version);
@@ -45,8 +46,8 @@ impl Session {
             if let Some(limit) = limit.or_else(default_memory_limit) {
                 runtime = runtime.with_memory_limit(limit, 1.0);
             }
-            let ctx =
-                SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc()?);
+            let config = if follows { reader_config() } else { SessionConfig::new() };
+            let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc()?);
             ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
             Ok(Session { ctx: Held::new(ctx), resolver: Held::new(Arc::new(resolver)) })
         })

@@ -12,11 +12,11 @@ use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
 use async_trait::async_trait;
 use datafusion::error::DataFusionError;
-use datafusion_iceberg_changes::{Error, Result};
+use datafusion_iceberg_changes::{Error, FeedStep, Result};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::rows::{BatchStream, Source};
+use crate::source::{BatchStream, Events, Source, one_step};
 
 const MEMORY_BYTES: usize = 64 << 20;
 
@@ -48,13 +48,13 @@ impl SpoolWriter {
         tail.write(batch)
     }
 
-    pub fn finish(self) -> Result<Spool> {
+    pub fn finish(self, step: FeedStep) -> Result<Spool> {
         let reader = |tail: FileWriter<BufWriter<File>>| {
             let file = tail.into_inner()?.into_inner().map_err(|error| error.into_error())?;
             FileReader::try_new(file, None)
         };
         let tail = self.tail.map(reader).transpose().map_err(cannot_spill)?;
-        Ok(Spool { head: self.head, tail: tail.map(|reader| Arc::new(Mutex::new(reader))) })
+        Ok(Spool { step, head: self.head, tail: tail.map(|reader| Arc::new(Mutex::new(reader))) })
     }
 }
 
@@ -64,6 +64,7 @@ fn cannot_spill(error: ArrowError) -> Error {
 }
 
 pub struct Spool {
+    step: FeedStep,
     head: Vec<RecordBatch>,
     tail: Option<Arc<Mutex<FileReader<File>>>>,
 }
@@ -76,6 +77,10 @@ impl Source for Spool {
         let indexes = 0..tail.lock().num_batches();
         let tail = stream::iter(indexes).then(move |index| read_batch(tail.clone(), index));
         Ok(head.chain(tail).boxed())
+    }
+
+    async fn events(&self) -> Result<Events> {
+        Ok(one_step(self.step.clone(), self.open().await?))
     }
 }
 

@@ -34,6 +34,9 @@ pub enum Table {
     },
 }
 
+/// A table's current version, as a source and as itself; or a view, which only its bounds can pin.
+pub type Frozen = (TableSource, Option<LoadedTable>);
+
 impl Table {
     /// Poll its loads within `wait`: an external table calls Python on the thread that polls.
     pub fn source(self, session: &Session) -> Result<TableSource> {
@@ -64,6 +67,13 @@ impl Table {
                 }
                 Ok(session.resolver.get()?.view(&query, vec![], sources))
             }
+        }
+    }
+
+    pub async fn frozen(self, session: &Session) -> Result<Frozen> {
+        match self {
+            Table::View { .. } => Ok((self.source_for_any_thread(session).await?, None)),
+            _ => self.load(session).await.map(|table| (table.clone().into(), Some(table))),
         }
     }
 

@@ -41,19 +41,30 @@ def test_the_package_is_typed_and_documented() -> None:
 
 
 @pytest.mark.parametrize(
-    "read", ["feed.to_arrow()", "list(feed.to_batches())", "polars.DataFrame(feed)", "list(ic.follow(url, **options))"]
+    "read",
+    [
+        "feed.to_arrow()",
+        "list(feed.to_batches())",
+        "polars.DataFrame(feed)",
+        "pyarrow.table(feed)",
+        "collect(feed.lazy())",
+        "list(ic.follow(url, **options))",
+    ],
 )
 def test_ctrl_c_stops_a_read_that_waits_for_its_store(read: str) -> None:
     script = f"""
         import json, sys, time
-        import iceberg_changes as ic, polars
+        import iceberg_changes as ic, polars, pyarrow
         url, options = "s3://corpus/copy_on_write/table", dict(storage_options=json.loads(sys.argv[1]))
         feed = ic.changes(url, **options)
-        try:
+        def collect(frame):
+            # Polars' own engine raises twice for one signal.
             try:
-                {read}
+                frame.collect()
             finally:
                 time.sleep(0)
+        try:
+            {read}
         except KeyboardInterrupt:
             print("interrupted", len(ic.changes(sys.argv[2], "main~1").to_polars()))
     """

@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 import pytest
 from pyiceberg.catalog import Catalog
 from pyiceberg.exceptions import CommitFailedException
 from pyiceberg.table import Table, Transaction
+from pyiceberg.table.update.schema import UpdateSchema
+from pyiceberg.types import LongType, StringType
 from support import ROOT, SCHEMA, head, order_rows, values
 
 
@@ -106,3 +109,27 @@ def test_a_second_table_with_two_runs_at_once(
             update_copy(orders, copy)
         update_copy(orders, copy)
         assert rows_of(copy) == rows_of(orders)
+
+
+def test_a_second_table_takes_each_schema_change(catalog: Catalog) -> None:
+    update_copy = run_code_after("A second Iceberg table, exactly once")["update_copy"]
+    place = pa.struct({"city": pa.string(), "zip": pa.int32()})
+    schema = pa.schema({"id": pa.int32(), "note": pa.string(), "place": place})
+    orders, copy = (catalog.create_table(f"shop.{name}", schema) for name in ("orders", "copy"))
+    changes: list[tuple[Callable[[UpdateSchema], object], dict[str, object]]] = [
+        (lambda update: None, {"note": "old", "place": {"city": "Lund", "zip": 1}}),
+        (lambda update: update.add_column("extra", StringType()), {"extra": "new"}),
+        (lambda update: update.update_column("id", LongType()), {"id": 1 << 40}),
+        (lambda update: update.rename_column("note", "remark"), {"remark": "renamed"}),
+        (lambda update: update.add_column(("place", "street"), StringType()), {"place": {"street": "Main"}}),
+        (lambda update: update.delete_column("place.zip"), {"place": {"city": "Oslo"}}),
+        (lambda update: update.delete_column("extra").add_column("extra", StringType()), {"extra": "again"}),
+        (lambda update: update.delete_column("place"), {}),
+    ]
+    for number, (change, row) in enumerate(changes):
+        with orders.update_schema() as update:
+            change(update)
+        orders.append(pa.Table.from_pylist([{"id": number} | row], orders.schema().as_arrow()))
+        update_copy(orders, copy)
+        ours, theirs = (table.refresh().scan().to_arrow().sort_by("id").to_pylist() for table in (copy, orders))
+        assert ours == theirs

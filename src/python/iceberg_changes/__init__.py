@@ -12,6 +12,7 @@ import atexit
 
 from . import _native
 from ._arguments import Bound, FeedOptions, Table, TableOptions
+from ._diff import Diff, DiffOptions, diff
 from ._errors import (
     Damaged,
     DestinationError,
@@ -35,6 +36,8 @@ __all__ = [
     "Bound",
     "Damaged",
     "DestinationError",
+    "Diff",
+    "DiffOptions",
     "EngineError",
     "Error",
     "Feed",
@@ -54,6 +57,7 @@ __all__ = [
     "Verification",
     "View",
     "changes",
+    "diff",
     "events",
     "follow",
     "snapshots",

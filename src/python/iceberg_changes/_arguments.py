@@ -19,7 +19,7 @@ Table: TypeAlias = Union[str, os.PathLike[str], "pyiceberg.table.Table", View]
 """A PyIceberg table, a view, `[CATALOG.]NAMESPACE.TABLE`, or the path or URL of a table's folder or metadata file."""
 
 Bound: TypeAlias = int | str | datetime | date | timedelta | None
-"""A snapshot id; a branch, tag, "main~2", "seq:41" or time in a string; a time; or how long ago."""
+"""A snapshot id; a branch, tag, "seq:41" or time in a string, perhaps with "~2" after it; a time; or how long ago."""
 
 
 class TableOptions(TypedDict, total=False):
@@ -154,13 +154,14 @@ def seconds(name: str, value: float | timedelta) -> float:
     return value
 
 
-def session(given: TableOptions) -> _native.Session:
+def session(given: TableOptions, follows: bool = False) -> _native.Session:
     limit = given.get("memory_limit")
     return _native.Session(
         given.get("catalog"),
         _storage_options.properties(given.get("storage_options")),
         checked("guess_version", given.get("guess_version"), bool, False),
         None if limit is None else str(limit),
+        follows,
     )
 
 

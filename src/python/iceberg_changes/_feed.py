@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 from . import _arguments, _native
 from ._arguments import Bound, FeedOptions, Table
+from ._changes import Changes
 from ._rows import Listing, Rows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Feed(Rows):
+class Feed(Changes):
     """The changes between two snapshots, in apply order: step by step, and within a step the removals first.
 
     Nothing is read until rows are asked for, and every read gives the same rows, whatever is committed meanwhile.
@@ -44,6 +45,9 @@ class Feed(Rows):
         """A row for each step: its snapshots, strategy, files, bytes and fallbacks. It opens no data file."""
         return Listing(self._window.plan())
 
+    def _selected(self, columns: list[str], condition: str | None) -> _native.Rows:
+        return self._window.selected([self.column_names.index(name) for name in columns], condition)
+
     def __repr__(self) -> str:
         start, end = (
             "the empty table" if snapshot_id is None else f"snapshot {snapshot_id}"
@@ -64,8 +68,8 @@ def changes(table: Table, start: Bound = None, end: Bound = None, **options: Unp
     Args:
         table: A PyIceberg table, as of its last refresh; `[CATALOG.]NAMESPACE.TABLE` from `.pyiceberg.yaml`;
             the path or URL of a table's folder or metadata file; or a `view`.
-        start: A snapshot id; a branch, tag, "main~2" or "seq:41"; a datetime, which is local time unless it
-            has a zone; or a timedelta for that long ago. `None` is the empty table.
+        start: A snapshot id; a branch, tag, "seq:41", "main~2" or "4120983~1"; a datetime, which is local time
+            unless it has a zone; or a timedelta for that long ago. `None` is the empty table.
         end: The same. `None` is the current snapshot.
         key: Columns that pair a step's delete and insert into `UPDATE_BEFORE` and `UPDATE_AFTER`.
         updates: Pair by `key`, else the table's identifier fields, else v3 row ids.

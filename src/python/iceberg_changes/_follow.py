@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from . import _arguments, _native
 from ._arguments import Bound, FeedOptions, Table
+from ._changes import Changes
 from ._errors import InvalidRequest
-from ._rows import Rows
 from ._schema_change import SchemaChange, parse_schema_changes
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class _Position:
             self.file = None
 
 
-class Step(Rows):
+class Step(Changes):
     """The rows of one commit, removals first. They have been read whole, and can be read any number of times."""
 
     cursor: str
@@ -224,7 +224,8 @@ def follow(
         NeedsFullReload: The cursor's snapshot has expired.
     """
     _arguments.check_keywords("follow", options, FeedOptions.__annotations__)
-    session, source = _arguments.session(options), _arguments.table(table, options, "followed" if wait else "latest")
+    session = _arguments.session(options, follows=True)
+    source = _arguments.table(table, options, "followed" if wait else "latest")
     branch = _arguments.bound("end", end)
     position = _Position(cursor, partial(_native.CursorFile, session, source, branch))
     try:

@@ -5,12 +5,14 @@ from typing_extensions import Self
 
 from ._arguments import NativeTable, Options
 from ._follow import Following
+from ._parameters import Parameter
 from ._sync import Destination, SyncOptions
 
 __all__ = [
     "VERSION",
     "Batches",
     "CursorFile",
+    "Messages",
     "Rows",
     "Session",
     "Step",
@@ -18,6 +20,7 @@ __all__ = [
     "Window",
     "at_exit",
     "default_retries",
+    "diff",
     "run_command",
     "snapshots",
     "sql",
@@ -30,15 +33,26 @@ VERSION: str
 @final
 class Session:
     def __new__(
-        cls, catalog: str | None, properties: dict[str, str], guess_version: bool, memory_limit: str | None
+        cls,
+        catalog: str | None,
+        properties: dict[str, str],
+        guess_version: bool,
+        memory_limit: str | None,
+        follows: bool,
     ) -> Self: ...
 
 @final
 class Rows:
+    @staticmethod
+    def of_stream(frame: object) -> Rows: ...
     @property
     def column_names(self) -> list[str]: ...
     def collect(self) -> Rows: ...
     def batches(self) -> Batches: ...
+    def batches_with_pauses(self) -> Batches: ...
+    def empty(self) -> Rows: ...
+    def preview(self, count: int) -> bytes | None: ...
+    def debezium(self, keyed: bool) -> Messages: ...
     def draw(self) -> str: ...
     def __arrow_c_schema__(self) -> object: ...
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
@@ -47,6 +61,11 @@ class Rows:
 class Batches:
     def __iter__(self) -> Self: ...
     def __next__(self) -> Rows: ...
+
+@final
+class Messages:
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> bytes: ...
 
 @final
 class Window:
@@ -62,6 +81,7 @@ class Window:
     @property
     def end_snapshot_id(self) -> int | None: ...
     def rows(self) -> Rows: ...
+    def selected(self, projection: list[int], condition: str | None) -> Rows: ...
     def plan(self) -> Rows: ...
 
 @final
@@ -97,7 +117,16 @@ class Step:
     @property
     def steps_left(self) -> int: ...
 
-def sql(session: Session, query: str, tables: dict[str, NativeTable]) -> Rows: ...
+def sql(
+    session: Session,
+    query: str,
+    tables: dict[str, NativeTable],
+    frames: dict[str, Rows],
+    parameters: dict[str, Parameter],
+) -> Rows: ...
+def diff(
+    session: Session, a: tuple[NativeTable, str | None], b: tuple[NativeTable, str | None], options: Options
+) -> tuple[str, Rows]: ...
 def snapshots(session: Session, table: NativeTable) -> Rows: ...
 def sync(
     session: Session, tables: list[NativeTable], destination: Destination, options: SyncOptions

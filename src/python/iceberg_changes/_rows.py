@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from . import _native
+from . import _html, _lazy, _native
 
 if TYPE_CHECKING:
     import pandas
@@ -73,6 +73,19 @@ class Rows:
         frame: type[polars.DataFrame] = _require("polars", "to_polars()").DataFrame
         return frame(self._rows.collect())
 
+    def lazy(self) -> polars.LazyFrame:
+        """A Polars frame that reads when it is collected, and can be collected again. It needs no pyarrow.
+
+        A table's feed reads only the columns and rows that the query needs. A filter is Polars' own, and so drops
+        a delete that has a NULL in its column.
+        """
+        _require("polars", "lazy()")
+        return _lazy.scan(self._rows, self._selected)
+
+    def _selected(self, columns: list[str], condition: str | None) -> _native.Rows:
+        """At least `columns`, of at least the rows for which the SQL `condition` is true."""
+        return self._rows
+
     def __arrow_c_schema__(self) -> object:
         """Arrow's PyCapsule protocol."""
         return self._rows.__arrow_c_schema__()
@@ -84,9 +97,16 @@ class Rows:
     def __repr__(self) -> str:
         return f"<Rows with the columns {self.column_names}>"
 
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the first rows."""
+        return _html.table(self._rows, caption=repr(self), most_rows=10)
+
 
 class Listing(Rows):
     """Rows from metadata, which are in memory and so can be shown."""
 
     def __repr__(self) -> str:
         return self._rows.draw()
+
+    def _repr_html_(self) -> str | None:
+        return _html.table(self._rows, caption=None, most_rows=100)

@@ -154,7 +154,7 @@ def sync(
         atomic=_arguments.checked("atomic", atomic, bool, False),
         connections=connections,
     )
-    has_pattern, found = _native.sync(_arguments.session(options), sources, where, asked)
+    has_pattern, found = _native.sync(_arguments.session(options, follows=True), sources, where, asked)
     reports = [SyncReport(**report) for report in found]
     return reports if is_list or has_pattern else reports[0]
 
