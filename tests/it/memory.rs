@@ -8,9 +8,10 @@ use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionContext;
 use futures::StreamExt;
+use iceberg::spec::PrimitiveType::Long;
 
 use crate::harness::{assert_pool_empties, config, failure, run, session, session_with};
-use crate::support::{Mode, Scope, TestTable, orders};
+use crate::support::{Mode, Scope, TestTable, orders, primitive_schema};
 
 const ROWS: i64 = 60_000;
 const POOL_BYTES: usize = 2 << 20;
@@ -81,6 +82,20 @@ async fn pairing_spills_a_row_once_whatever_becomes_of_it() {
             format!("UPDATE_BEFORE 30000 {updated} 30000"),
         ]
     );
+}
+
+#[tokio::test]
+async fn the_events_of_a_wide_table_spill() {
+    let names: Vec<_> = (0..200).map(|at| format!("c{at}")).collect();
+    let mut table = TestTable::new(2, primitive_schema(names.iter().map(|name| (&**name, Long))));
+    table.append(&table.generate(0..3_000, &["i"; 200]));
+    table.commit(|commit| commit.update(Mode::CopyOnWrite, "true", &[("c1", "-1")]));
+    let ctx = limited(RuntimeEnvBuilder::new(), 16 << 20);
+    let events = format!("change_events('{}', 'main~1', key => 'c0')", table.path());
+    let query = format!("SELECT op, count(*), sum(before.c1 + after.c1) FROM {events} GROUP BY 1");
+    let found = run(&ctx, &query).await;
+    assert_eq!(found.rows(), [format!("update 3000 {}", 3_000 * 2_999 / 2 - 3_000)]);
+    assert!(found.metric("spill_count") > 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

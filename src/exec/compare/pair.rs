@@ -14,7 +14,7 @@ use itertools::Itertools;
 
 use super::grace_hash::{Matching, Sets, Table, match_all};
 use super::keys::{ComparedColumns, Key};
-use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers};
+use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers, memory_of};
 use crate::model::{Result, Side, Sides, batch_of};
 
 /// A step's finished rows, waiting for their turn in the output.
@@ -88,8 +88,7 @@ impl Matching for Pair {
         keys: usize,
     ) -> usize {
         if self.changes.joined.is_some() {
-            let row_bytes =
-                batch.get_array_memory_size() / batch.num_rows() + size_of::<(usize, usize)>();
+            let row_bytes = memory_of(batch) / batch.num_rows() + size_of::<(usize, usize)>();
             counts.held_bytes += row_bytes * (keys - counts.rows.len());
         }
         counts.rows.resize(keys, Sides::default());

@@ -7,4 +7,4 @@ mod spill;
 pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
 pub(super) use scatter::Scatter;
 pub(crate) use spill::SpillBuffer;
-pub(super) use spill::SpillBuffers;
+pub(super) use spill::{SpillBuffers, memory_of};

@@ -6,7 +6,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 
 use super::resources::Resources;
-use super::spill::SpillBuffer;
+use super::spill::{SpillBuffer, memory_of};
 use crate::model::Result;
 
 const MOST_GATHERED_BYTES: usize = 16 << 20;
@@ -41,7 +41,7 @@ impl Scatter {
 
     /// Sends each row of `batch` to the target with its index in `destinations`.
     pub async fn push(&self, batch: RecordBatch, destinations: Vec<u32>) -> Result<()> {
-        let bytes = batch.get_array_memory_size();
+        let bytes = memory_of(&batch);
         let full = {
             let mut gathered = self.gathered.lock();
             gathered.batches.push(batch);

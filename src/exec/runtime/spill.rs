@@ -15,6 +15,7 @@ use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use async_stream::try_stream;
+use datafusion::common::utils::memory::get_record_batch_memory_size;
 use datafusion::error::DataFusionError;
 use datafusion::execution::disk_manager::RefCountedTempFile;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -27,6 +28,13 @@ use crate::model::{Error, Result, Sides, blocking};
 
 /// Short batches are joined on reading, up to the batch size or this many bytes.
 const JOINED_BYTES: usize = 1 << 20;
+
+/// The memory that `batch` holds. Read from a spill, all its columns share one buffer, which Arrow
+/// would count for each.
+pub(crate) fn memory_of(batch: &RecordBatch) -> usize {
+    const COLUMN_BYTES: usize = 128;
+    get_record_batch_memory_size(batch) + COLUMN_BYTES * batch.num_columns() + size_of_val(batch)
+}
 
 /// Numbered buffers that spill together. Clones share them.
 #[derive(Clone)]
@@ -108,7 +116,7 @@ impl SpillBuffer {
         if batch.num_rows() == 0 {
             return Ok(());
         }
-        let bytes = batch.get_array_memory_size() + size_of::<RecordBatch>();
+        let bytes = memory_of(&batch);
         let mut state = self.group.state.clone().lock_owned().await;
         self.group.rows[self.at].fetch_add(batch.num_rows(), Ordering::Relaxed);
         state.buffers[self.at].held.push(batch);
@@ -295,14 +303,14 @@ fn joined(
             Ok(first) if first.num_rows() < batch_size / 2 && batches.peek().is_some() => first,
             other => return Some(other),
         };
-        let (mut rows, mut bytes) = (first.num_rows(), first.get_array_memory_size());
+        let (mut rows, mut bytes) = (first.num_rows(), memory_of(&first));
         let mut parts = vec![first];
         while let Some(Ok(next)) = batches.next_if(|next| {
             bytes < JOINED_BYTES
                 && next.as_ref().is_ok_and(|next| rows + next.num_rows() <= batch_size)
         }) {
             rows += next.num_rows();
-            bytes += next.get_array_memory_size();
+            bytes += memory_of(&next);
             parts.push(next);
         }
         Some(concat_batches(parts[0].schema_ref(), &parts).map_err(Into::into))
