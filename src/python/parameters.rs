@@ -45,6 +45,9 @@ impl Parameter {
 /// `frame` with the value that `given` has under each parameter's name, without its `$`.
 pub fn with_parameters(frame: DataFrame, given: BTreeMap<String, Parameter>) -> Result<DataFrame> {
     let named = frame.logical_plan().get_parameter_names()?;
+    if let Some(name) = named.iter().find(|name| !name.starts_with('$')) {
+        return Err(invalid(format!("write a parameter as $1 or $name, and not as {name}")));
+    }
     let has_value = |name: &&String| given.contains_key(name.trim_start_matches('$'));
     if let Some(name) = named.iter().filter(|name| !has_value(name)).min() {
         return Err(invalid(format!("the parameter {name} has no value; give it in `params`")));

@@ -43,6 +43,11 @@ def test_sql_joins_frames_of_each_library(orders: Table) -> None:
         assert values(rows) == values(rows) == [("fraud",)]
 
 
+def test_sql_takes_a_polars_column_without_values() -> None:
+    frame = pl.DataFrame({"id": [1], "note": [None], "tags": [[]]})
+    assert values(ic.sql("FROM frame", {"frame": frame})) == [(1, None, [])]
+
+
 def test_a_feed_stays_one_in_sql(orders: Table) -> None:
     for feed in (ic.changes(orders, "main~1"), ic.diff(orders, orders, "main~1")):
         assert labels(ic.sql("SELECT * FROM feed WHERE country = 'SE'", {"feed": feed})) == [("DELETE", 3)]
@@ -57,13 +62,15 @@ def test_parameters_stay_values(orders: Table) -> None:
         (moment.replace(hour=22),)
     ]
     query = "SELECT * FROM changes(t, $since, $until) WHERE id = ANY($ids)"
-    for ids in ([3, 7], pd.Series([3, 7])):
+    for ids in ([3, 7], pd.Series([3, 7]), pl.Series([3, 7]), pa.array([3, 7])):
         params = {"since": "main~2", "until": head(orders), "ids": ids}
         assert labels(ic.sql(query, {"t": orders}, params)) == [("DELETE", 3)]
     with pytest.raises(ic.InvalidRequest, match=r"\$2 has no value"):
         ic.sql("SELECT $1, $2", params=[1])
     with pytest.raises(ic.InvalidRequest, match=r"\$2, which the query lacks"):
         ic.sql("SELECT $1", params=[1, 2])
+    with pytest.raises(ic.InvalidRequest, match=r"as \$1 or \$name"):
+        ic.sql("SELECT ?", params=[1])
     with pytest.raises(TypeError, match="must be a list"):
         ic.sql("SELECT $1", params="main")
 

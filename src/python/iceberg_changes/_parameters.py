@@ -31,8 +31,11 @@ def parameters(given: Sequence[object] | Mapping[str, object] | None) -> dict[st
 
 
 def _parameter(name: str, value: object) -> Parameter:
-    # NumPy's scalars and arrays, and pandas' series.
-    if hasattr(value, "tolist") and getattr(getattr(value, "dtype", None), "kind", None) in ("b", "i", "u", "f"):
+    # A series, or a scalar or array of NumPy.
+    if hasattr(value, "to_list"):
+        value = value.to_list()
+    # NumPy would give a time in nanoseconds as a number.
+    elif hasattr(value, "tolist") and getattr(getattr(value, "dtype", None), "kind", None) not in ("M", "m"):
         value = value.tolist()
     items = list(value) if isinstance(value, list | tuple | set | frozenset | range) else None
     given = [value] if items is None else items

@@ -51,8 +51,10 @@ def sql(
 def _rows_of(value: Any) -> _native.Rows | None:
     if isinstance(value, Rows):
         return value._rows
-    if (module := sys.modules.get("polars")) and isinstance(value, module.LazyFrame):
-        value = value.collect()
+    if (module := sys.modules.get("polars")) and isinstance(value, module.LazyFrame | module.DataFrame):
+        # Polars exports a column of the type Null with a buffer, which Arrow's Rust library refuses.
+        as_text = {module.Null: module.String, module.List(module.Null): module.List(module.String)}
+        value = value.lazy().cast(as_text).collect()
     return _native.Rows.of_stream(value) if hasattr(value, "__arrow_c_stream__") else None
 
 
