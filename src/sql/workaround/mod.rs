@@ -23,6 +23,7 @@ mod retyped;
 mod set_operations;
 mod sort_above_offset;
 mod subquery;
+mod turned_off;
 mod ungrouped_aggregates;
 
 use std::sync::Arc;
@@ -38,11 +39,11 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 #[cfg(feature = "proto")]
 pub(crate) use self::fence::FenceExec;
 pub(crate) use self::from_first::select_all_where_unsaid;
-pub(crate) use self::leaf_expressions::wrap_optimizer_rule;
 pub(crate) use self::mend::Scope;
 use self::mend::{Mend, NodeMend, OperatorMend, PlanMend};
 #[cfg(feature = "proto")]
 pub(crate) use self::ordered_aggregates::Irreversible;
+pub(crate) use self::turned_off::wrap_optimizer_rule;
 use super::placed::{Place, Placed};
 use crate::request::uuid_functions;
 
