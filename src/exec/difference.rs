@@ -12,7 +12,7 @@ use super::compare::{Changes, ComparedColumns, cancel};
 use super::emit::{Emitter, Labeller, StepItem, StepStream};
 use super::runtime::{Cores, Resources, SpillBuffer, SpillBuffers};
 use super::step::settle_all;
-use crate::model::{Metrics, Result, Shape, Side, Sides};
+use crate::model::{MapOrder, Metrics, Result, Shape, Side, Sides};
 use crate::request::{Commit, Query};
 
 type Batches = BoxStream<'static, Result<RecordBatch>>;
@@ -30,6 +30,7 @@ impl Differ {
     }
 
     /// Takes the `rows`, of `width` columns, and returns those that only one side has.
+    /// A map's order counts, since what is made of the rows may show it.
     pub async fn cancel(
         &self,
         rows: Sides<SpillBuffer>,
@@ -39,8 +40,9 @@ impl Differ {
             return Ok(rows);
         }
         let left = SpillBuffers::sides(&self.0);
-        cancel(&self.0, &ComparedColumns { width, has_row_id: false, key: None }, rows, &left)
-            .await?;
+        let columns =
+            ComparedColumns { width, has_row_id: false, key: None, map_order: MapOrder::Counts };
+        cancel(&self.0, &columns, rows, &left).await?;
         Ok(left)
     }
 

@@ -18,13 +18,14 @@ mod versions;
 
 #[cfg(feature = "sqlite")]
 pub(crate) use compare::Sketch;
+pub(crate) use compare::encode as row_bytes;
 pub(crate) use diff::{DiffExec, DiffInput};
 pub(crate) use difference::Differ;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
 pub(crate) use operator::{DifferenceExec, ExecSpec};
 pub(crate) use runtime::SpillBuffer;
-pub(crate) use source::FollowerCache;
+pub(crate) use source::{FollowerCache, LookupCache};
 pub(crate) use value_equality::comparable;
 pub(crate) use verdict::Verdict;
 pub(crate) use versions::VersionsExec;

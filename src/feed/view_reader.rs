@@ -1,5 +1,7 @@
 //! Runs the [`ChangeFeed`] of a view: each round is one step to where its tables then stand.
 
+use std::sync::Arc;
+
 use arrow::array::RecordBatch;
 use async_stream::try_stream;
 use datafusion::execution::SessionState;
@@ -10,6 +12,7 @@ use super::change_feed::{ChangeFeed, Purpose, Reloads};
 use super::cursor::Cursor;
 use super::event::FeedEvent;
 use super::view_step::{ViewStep, head_of};
+use crate::exec::LookupCache;
 use crate::model::{Bound, Error, Result};
 use crate::request::Bounds;
 use crate::storage::Caches;
@@ -19,6 +22,7 @@ pub(super) struct ViewReader {
     feed: ChangeFeed,
     state: SessionState,
     view: Option<View>,
+    cache: Option<Arc<LookupCache>>,
     /// Where the caller stands, once that is known.
     cursor: Option<Cursor>,
     /// Whether the next step replaces the replica.
@@ -47,6 +51,8 @@ impl ViewReader {
             cursor: feed.cursor.clone(),
             ordinal: feed.first_ordinal,
             view: None,
+            cache: (feed.poll_interval.is_some() && feed.disk_cache_bytes > 0)
+                .then(|| LookupCache::new(feed.disk_cache_bytes, &state.task_ctx()).into()),
             has_started: false,
             feed,
             state,
@@ -129,7 +135,7 @@ impl ViewReader {
             Some(view) => view.reopen(&self.state).await?,
             None => View::open(&feed.source, &feed.options, types, &self.state).await?,
         };
-        let mut view = self.view.insert(view).clone();
+        let mut view = self.view.insert(view).clone().with_cache(self.cache.clone());
         let from = match &self.cursor {
             _ if self.is_reloading => None,
             Some(cursor) => cursor.point_in(&mut view).await?,

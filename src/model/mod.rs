@@ -28,7 +28,7 @@ pub use field_ids::relabelled;
 pub(crate) use field_ids::{child_fields, field_with_ids, path_to_field};
 pub(crate) use metrics::Metrics;
 pub use options::{ChangesOptions, Compactions, Deletes, Shape, Steps};
-pub(crate) use output::{Label, Output, Pairing};
+pub(crate) use output::{Label, MapOrder, Output, Pairing};
 pub(crate) use policy::Policy;
 pub(crate) use pruning::{ColumnBounds, Comparison, Evidence, Keep, Orderings, PruningPredicate};
 pub use retry::{FIRST_RETRY_DELAY, default_retries};

@@ -19,6 +19,14 @@ pub(crate) enum Pairing {
     RowId,
 }
 
+/// Whether maps with the same entries in another order differ. A query can tell them apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum MapOrder {
+    #[default]
+    Ignored,
+    Counts,
+}
+
 /// A column that the feed adds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Label {
@@ -40,6 +48,7 @@ pub(crate) struct Output {
     pub deletes: Deletes,
     pub dialect: Dialect,
     pub shape: Shape,
+    pub map_order: MapOrder,
     /// A view's `columns` in their own types, which Iceberg may lack.
     #[serde(skip)]
     pub view_columns: Option<Fields>,
@@ -62,6 +71,7 @@ impl Output {
             deletes: options.deletes,
             dialect: options.dialect,
             shape: options.shape,
+            map_order: MapOrder::Ignored,
             view_columns: None,
         })
     }

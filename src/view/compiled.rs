@@ -15,6 +15,7 @@ use super::node::{Name, Node, Op, Scan};
 use super::session::{for_stages, optimized, scans_in};
 use super::table_types::table_schema;
 use crate::catalog::TableSource;
+use crate::exec::LookupCache;
 use crate::model::{
     ChangesOptions, Deletes, Error, Output, Pairing, Result, Shape, arrow_field, promotes,
 };
@@ -53,6 +54,8 @@ pub(crate) struct View {
     pub(super) state: SessionState,
     /// Whether the plans of its session run on several machines.
     pub is_distributed: bool,
+    /// What its follower keeps of its tables' files.
+    pub(super) cache: Option<Arc<LookupCache>>,
     types: Types,
 }
 
@@ -180,6 +183,7 @@ impl View {
             options: options.clone(),
             feeds: opened.into_iter().map(|opened| opened.feed).collect(),
             is_distributed: false,
+            cache: None,
             tables,
             output,
             key_may_be_null,
@@ -191,6 +195,10 @@ impl View {
             state,
             types,
         })
+    }
+
+    pub fn with_cache(self, cache: Option<Arc<LookupCache>>) -> Self {
+        Self { cache, ..self }
     }
 
     /// Its feed between `bounds`.

@@ -5,7 +5,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator, ident};
 use itertools::Itertools;
 
-use super::node::{Name, Node, Op, Scan};
+use super::node::{Name, Node, Op, Scan, Window};
 
 /// Bounds the work for a long chain of joins.
 const MOST_KEYS: usize = 16;
@@ -29,7 +29,8 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
         Op::Filter(predicate) => {
             let firsts = split_conjunction(predicate)
                 .into_iter()
-                .filter_map(|test| first_in_partition(test, node));
+                .filter_map(|test| Some(first_row_of(test, &node.inputs[0])?.keys.clone()))
+                .filter(|keys| keys.iter().all(|key| node.has(key)));
             firsts.chain(of_input(0)).collect()
         }
         Op::Join(join) if matches!(join.kind, JoinType::Inner | JoinType::Left) => {
@@ -59,8 +60,8 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
     keys.into_iter().sorted_by_key(Vec::len).take(MOST_KEYS).collect()
 }
 
-/// The partition's columns, if `test` keeps only the row whose `row_number()` is 1.
-fn first_in_partition(test: &Expr, filter: &Node) -> Option<Vec<Name>> {
+/// The window that `below` is a projection of, if `test` keeps only its rows whose `row_number()` is 1.
+pub(super) fn first_row_of<'a>(test: &Expr, mut below: &'a Node) -> Option<&'a Window> {
     let Expr::BinaryExpr(test) = test else { return None };
     let is_one = test.right.as_literal() == Some(&ScalarValue::UInt64(Some(1)));
     let mut name = test
@@ -69,7 +70,6 @@ fn first_in_partition(test: &Expr, filter: &Node) -> Option<Vec<Name>> {
         .filter(|_| is_one && matches!(test.op, Operator::Eq | Operator::LtEq))?
         .name
         .clone();
-    let mut below = &filter.inputs[0];
     while let Op::Project(columns) = &below.op {
         name = columns.iter().find(|(own, _)| *own == name)?.1.try_as_col()?.name.clone();
         below = &below.inputs[0];
@@ -79,8 +79,7 @@ fn first_in_partition(test: &Expr, filter: &Node) -> Option<Vec<Name>> {
         matches!(call, Expr::Alias(alias) if alias.name == name
             && matches!(&*alias.expr, Expr::WindowFunction(call) if call.fun.name() == "row_number"))
     };
-    let is_whole = window.keys.iter().all(|key| filter.has(key));
-    (is_whole && window.by_row.iter().any(is_row_number)).then(|| window.keys.clone())
+    window.by_row.iter().any(is_row_number).then_some(window)
 }
 
 /// Whether `column` of `node` is a table's required one, and no operator pads it.

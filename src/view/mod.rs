@@ -26,5 +26,5 @@ pub(crate) use operator::ViewChangesExec;
 pub(crate) use point::Point;
 pub(crate) use run::{PlannedStep, State, StepRows};
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use run::{StateEntry, StateReader};
+pub(crate) use run::{StateEntry, StateReader, damaged};
 pub(crate) use session::Stage;

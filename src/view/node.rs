@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion::common::{Column, DFSchema, JoinConstraint, JoinType, NullEquality, UnnestOptions};
-use datafusion::functions_aggregate::expr_fn::{count, max, min, sum};
+use datafusion::functions_aggregate::expr_fn::{count, sum};
 use datafusion::logical_expr::{
     self as logical, EmptyRelation, Expr, LogicalPlan, SortExpr, ident, lit,
 };
 use itertools::Itertools;
 
-use super::function::exact_sum;
+use super::function::{Least, exact_sum};
 use crate::model::{Error, Result};
 
 pub(super) type Name = String;
@@ -90,21 +90,20 @@ pub(super) struct Aggregate {
     pub is_summary: bool,
 }
 
-/// An aggregate that can be brought up to date. Only an extreme that leaves its group cannot.
+/// An aggregate that can be brought up to date. Only a group that loses all its least rows cannot.
 #[derive(Clone, Debug)]
 pub(super) struct Total {
     pub name: Name,
     pub kind: TotalKind,
-    pub of: Expr,
+    pub of: Vec<Expr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum TotalKind {
     Count,
     Sum,
     ExactSum,
-    Least,
-    Greatest,
+    Least(Least),
 }
 
 #[derive(Debug)]
@@ -192,6 +191,12 @@ impl Node {
             .map(|reach| 2 * reach + SPARE_ROWS)
     }
 
+    /// The columns that tell its groups apart, if it is a summary. They come first.
+    pub fn group_columns(&self) -> Vec<Name> {
+        let totals = self.summary().map_or(usize::MAX, |summary| summary.totals.len());
+        self.names().take(self.schema.fields().len().saturating_sub(totals)).cloned().collect()
+    }
+
     pub fn summary(&self) -> Option<&Aggregate> {
         match &self.op {
             Op::Aggregate(aggregate) if aggregate.is_summary => Some(aggregate),
@@ -227,7 +232,7 @@ impl Op {
                 let totals = all
                     .totals
                     .iter()
-                    .map(|total| format!("{:?} of {}", total.kind, total.of))
+                    .map(|total| format!("{:?} of {}", total.kind, list(&total.of)))
                     .join(", ");
                 let sets = all.sets.iter().map(|(sets, _)| sets).join("");
                 format!("{totals}, {} by {:?} {sets}", list(&all.calls), all.keys)
@@ -315,13 +320,12 @@ impl Aggregate {
 }
 
 impl TotalKind {
-    pub fn of(self, argument: Expr) -> Expr {
+    fn of(&self, mut arguments: Vec<Expr>) -> Expr {
         match self {
-            TotalKind::Count => count(argument),
-            TotalKind::Sum => sum(argument),
-            TotalKind::ExactSum => exact_sum(vec![argument]),
-            TotalKind::Least => min(argument),
-            TotalKind::Greatest => max(argument),
+            TotalKind::Count => count(arguments.remove(0)),
+            TotalKind::Sum => sum(arguments.remove(0)),
+            TotalKind::ExactSum => exact_sum(arguments),
+            TotalKind::Least(least) => least.of(arguments),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Turns chosen columns of rows into bytes that are equal exactly when the values are.
 //!
-//! NULL equals NULL, NaN equals NaN, 0.0 differs from -0.0, and a map's order does not matter.
+//! NULL equals NULL, NaN equals NaN, 0.0 differs from -0.0, and a map's order matters only if asked.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use arrow::row::{RowConverter, Rows, SortField};
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use crate::model::{Error, Output, Pairing, Result, path_to_field};
+use crate::model::{Error, MapOrder, Output, Pairing, Result, path_to_field};
 
 /// The columns of rows that are compared: the output's, then their id if they pair by it.
 #[derive(Clone)]
@@ -25,6 +25,7 @@ pub(crate) struct ComparedColumns {
     pub has_row_id: bool,
     /// What rows pair by, if they do.
     pub key: Option<Key>,
+    pub map_order: MapOrder,
 }
 
 impl ComparedColumns {
@@ -35,12 +36,17 @@ impl ComparedColumns {
             Pairing::Key(ids) => Some(Key::fields(&output.columns, ids)?),
             Pairing::RowId => Some(Key::columns([width])),
         };
-        Ok(Self { width, has_row_id: output.pairing == Pairing::RowId, key })
+        Ok(Self {
+            width,
+            has_row_id: output.pairing == Pairing::RowId,
+            key,
+            map_order: output.map_order,
+        })
     }
 
     /// The fields on which rows must agree to cancel.
     pub fn values(&self) -> Key {
-        Key::columns(0..self.width)
+        Key { map_order: self.map_order, ..Key::columns(0..self.width) }
     }
 
     pub fn column_count(&self) -> usize {
@@ -48,19 +54,29 @@ impl ComparedColumns {
     }
 }
 
-/// Some fields of a batch, each as its column's index and then its place in each struct.
+/// Some fields of a batch.
 #[derive(Clone, Debug)]
-pub(crate) struct Key(Vec<Vec<usize>>);
+pub(crate) struct Key {
+    /// Each field's column, and then its place in each struct.
+    paths: Vec<Vec<usize>>,
+    map_order: MapOrder,
+}
 
 impl Key {
     pub fn columns(indexes: impl IntoIterator<Item = usize>) -> Self {
-        Self(indexes.into_iter().map(|at| vec![at]).collect())
+        Self::of_paths(indexes.into_iter().map(|at| vec![at]).collect())
+    }
+
+    fn of_paths(paths: Vec<Vec<usize>>) -> Self {
+        Self { paths, map_order: MapOrder::Ignored }
     }
 
     /// The fields `ids` of batches that have the columns `columns`.
     pub fn fields(columns: &[NestedFieldRef], ids: &[i32]) -> Result<Self> {
         let paths = ids.iter().map(|id| path_to_field(columns, *id)).collect::<Option<_>>();
-        paths.map(Self).ok_or_else(|| Error::bug("a key field is not among the columns read"))
+        paths
+            .map(Self::of_paths)
+            .ok_or_else(|| Error::bug("a key field is not among the columns read"))
     }
 
     /// The key's values. A field inside a NULL struct is NULL.
@@ -72,14 +88,14 @@ impl Key {
             let nulls = nulls.filter(|_| !child.data_type().is_null());
             Ok(make_array(child.to_data().into_builder().nulls(nulls).build()?))
         };
-        self.0
+        self.paths
             .iter()
             .map(|path| path[1..].iter().try_fold(batch.column(path[0]).clone(), descend))
             .collect()
     }
 
     pub fn encode(&self, batch: &RecordBatch) -> Result<Rows> {
-        encode(&self.arrays(batch)?)
+        encode_with(&self.arrays(batch)?, self.map_order)
     }
 
     /// For each row, which of `count` buckets its key falls in.
@@ -90,8 +106,13 @@ impl Key {
     }
 }
 
-pub(super) fn encode(arrays: &[ArrayRef]) -> Result<Rows> {
-    let arrays: Vec<_> = arrays.iter().map(with_sorted_maps).try_collect()?;
+/// For each row, bytes that are equal only if nothing tells the rows apart, not even a map's order.
+pub(crate) fn encode(arrays: &[ArrayRef]) -> Result<Rows> {
+    encode_with(arrays, MapOrder::Counts)
+}
+
+fn encode_with(arrays: &[ArrayRef], order: MapOrder) -> Result<Rows> {
+    let arrays: Vec<_> = arrays.iter().map(|array| without_maps(array, order)).try_collect()?;
     let converter = RowConverter::new(
         arrays.iter().map(|array| SortField::new(array.data_type().clone())).collect(),
     )?;
@@ -107,8 +128,9 @@ fn has_map(data_type: &DataType) -> bool {
     }
 }
 
-/// Replaces each map by the sorted list of its entries.
-fn with_sorted_maps(array: &ArrayRef) -> Result<ArrayRef> {
+/// Replaces each map by the list of its entries, which is sorted if their order is ignored.
+fn without_maps(array: &ArrayRef, order: MapOrder) -> Result<ArrayRef> {
+    let inner = |array: &ArrayRef| without_maps(array, order);
     let field = |array: &ArrayRef| Arc::new(Field::new("", array.data_type().clone(), true));
     let list = |offsets: &_, values: ArrayRef| {
         Ok(Arc::new(ListArray::try_new(
@@ -120,15 +142,18 @@ fn with_sorted_maps(array: &ArrayRef) -> Result<ArrayRef> {
     };
     match array.data_type() {
         data_type if !has_map(data_type) => Ok(array.clone()),
-        DataType::List(_) => list(
-            array.as_list::<i32>().offsets(),
-            with_sorted_maps(array.as_list::<i32>().values())?,
-        ),
+        DataType::List(_) => {
+            list(array.as_list::<i32>().offsets(), inner(array.as_list::<i32>().values())?)
+        }
         DataType::Map(..) => {
             let map = array.as_map();
             let (first, last) = (map.offsets()[0], map.offsets()[map.len()]);
             let entries = map.entries().slice(first as usize, (last - first) as usize);
-            let entries = with_sorted_maps(&(Arc::new(entries) as ArrayRef))?;
+            let entries = inner(&(Arc::new(entries) as ArrayRef))?;
+            let offsets = arrow::buffer::OffsetBuffer::from_lengths(map.offsets().lengths());
+            if order == MapOrder::Counts {
+                return list(&offsets, entries);
+            }
             let encoded = encode(std::slice::from_ref(&entries))?;
             let mut order = (0..entries.len() as u32).collect_vec();
             for (start, end) in
@@ -136,12 +161,10 @@ fn with_sorted_maps(array: &ArrayRef) -> Result<ArrayRef> {
             {
                 order[start..end].sort_unstable_by_key(|entry| encoded.row(*entry as usize));
             }
-            let offsets = arrow::buffer::OffsetBuffer::from_lengths(map.offsets().lengths());
             list(&offsets, take(&entries, &UInt32Array::from(order), None)?)
         }
         _ => {
-            let children: Vec<_> =
-                array.as_struct().columns().iter().map(with_sorted_maps).try_collect()?;
+            let children: Vec<_> = array.as_struct().columns().iter().map(inner).try_collect()?;
             Ok(Arc::new(StructArray::try_new(
                 children.iter().map(field).collect(),
                 children,

@@ -26,5 +26,6 @@ pub(crate) use difference_sketch::Sketch;
 pub(super) use fingerprint::Fingerprint;
 pub(super) use grace_hash::{Built, Matching, Sets, Table, build, match_all};
 pub(super) use key_table::KeyTable;
+pub(crate) use keys::encode;
 pub(super) use keys::{ComparedColumns, Key};
 pub(super) use pair::{Changes, pair};

@@ -40,5 +40,10 @@ pub async fn contents(buffer: &SpillBuffer) -> String {
 }
 
 pub fn keyed_by_id() -> ComparedColumns {
-    ComparedColumns { width: 2, key: Some(Key::columns([0])), has_row_id: false }
+    ComparedColumns {
+        width: 2,
+        key: Some(Key::columns([0])),
+        has_row_id: false,
+        map_order: Default::default(),
+    }
 }

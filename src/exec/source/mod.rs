@@ -15,7 +15,7 @@ mod side_by_side;
 mod step_source;
 mod unmatched_rows;
 
-pub(crate) use follower_cache::FollowerCache;
+pub(crate) use follower_cache::{FollowerCache, LookupCache};
 pub(super) use footers::fetch_footers_ahead;
 pub(super) use key_deletes::read_key_deletes;
 pub(super) use position_deletes::positions_cache;

@@ -8,7 +8,7 @@ use datafusion::execution::memory_pool::MemoryConsumer;
 use futures::{StreamExt, stream};
 use iceberg::spec::NestedFieldRef;
 
-use super::follower_cache::{FollowerCache, Keeper};
+use super::follower_cache::{FollowerCache, Keeper, KeyLookup, LookupCache};
 use super::narrow::Narrowing;
 use super::position_deletes::PositionDeletes;
 use super::read_spec::{Purpose, ReadSpec};
@@ -66,6 +66,7 @@ pub(crate) struct RowSource {
     pub(super) reader: FileReader,
     pub(super) position_deletes: PositionDeletes,
     pub(super) follower_cache: Option<Arc<FollowerCache>>,
+    lookup: Option<KeyLookup>,
     pub(super) streamed: Sides<Arc<ReadSpec>>,
     pub(super) compared: Arc<ReadSpec>,
     /// As `compared`, with views and positions.
@@ -81,6 +82,7 @@ impl RowSource {
         positions: Arc<Cache>,
     ) -> Result<Self> {
         let follower_cache = resources.context.session_config().get_extension::<FollowerCache>();
+        let lookups = resources.context.session_config().get_extension::<LookupCache>();
         let positions = follower_cache.as_ref().map_or(positions, |cache| cache.positions.clone());
         let streamed = |side| {
             let spec = ReadSpec::new(&query, Purpose::Streamed(side));
@@ -94,6 +96,7 @@ impl RowSource {
             aligned: Arc::new(
                 ReadSpec::with_positions(&query, Purpose::Compared)?.with_views(|_| true),
             ),
+            lookup: lookups.and_then(|cache| KeyLookup::of(&query, cache)),
             query,
             resources,
             reader,
@@ -105,6 +108,9 @@ impl RowSource {
         let (spec, selection) = (spec.clone(), spec.selection.clone());
         let batches = match &self.follower_cache {
             _ if rows.is_none() => return stream::empty().boxed(),
+            _ if let Some(lookup) = self.lookup.as_ref().filter(|_| KeyLookup::suits(&file)) => {
+                lookup.clone().scan(self.reader.clone(), file, rows, selection)
+            }
             Some(cache) => cache.scan(&self.reader, file, rows, selection),
             None => match spec.narrowing.clone() {
                 Some(narrowing)

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, AsArray, Float64Array, LargeBinaryArray};
-use arrow::datatypes::{DataType, Float64Type, Int64Type};
+use arrow::datatypes::{DataType, Int64Type};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::logical_expr::{
@@ -11,16 +11,12 @@ use datafusion::logical_expr::{
 };
 
 use super::exact_sum::LongSum;
-use crate::exec::comparable;
+use crate::exec::row_bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::view) enum Helper {
     /// An exact sum as a double.
     Rounded,
-    /// A double as an integer of the same rank. Comparing doubles would leave NaN and -0.0 to chance.
-    Rank,
-    /// The double of a rank.
-    OfRank,
     /// Bytes by which a value of any type can be sorted.
     Bytes,
     /// The value of a scalar subquery, given its count of rows.
@@ -34,20 +30,14 @@ impl Helper {
 }
 
 pub(super) fn sort_bytes(values: &ArrayRef) -> Result<ArrayRef> {
-    let rows = comparable(std::slice::from_ref(values))?;
+    let rows = row_bytes(std::slice::from_ref(values))?;
     Ok(Arc::new(LargeBinaryArray::from_iter_values(rows.iter().map(|row| row.data()))))
-}
-
-fn flip_negative(bits: i64) -> i64 {
-    if bits < 0 { bits ^ i64::MAX } else { bits }
 }
 
 impl ScalarUDFImpl for Helper {
     fn name(&self) -> &str {
         match self {
             Helper::Rounded => "rounded_sum",
-            Helper::Rank => "float_rank",
-            Helper::OfRank => "float_of_rank",
             Helper::Bytes => "sort_bytes",
             Helper::Single => "single_value",
         }
@@ -61,8 +51,7 @@ impl ScalarUDFImpl for Helper {
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         Ok(match self {
-            Helper::Rounded | Helper::OfRank => DataType::Float64,
-            Helper::Rank => DataType::Int64,
+            Helper::Rounded => DataType::Float64,
             Helper::Bytes => DataType::LargeBinary,
             Helper::Single => arguments[0].clone(),
         })
@@ -78,14 +67,6 @@ impl ScalarUDFImpl for Helper {
             Helper::Rounded => {
                 let sums = values.as_binary::<i32>().iter().map(|sum| sum.map(rounded).transpose());
                 Arc::new(sums.collect::<Result<Float64Array>>()?)
-            }
-            Helper::Rank => {
-                let rank = |value: f64| flip_negative(value.to_bits().cast_signed());
-                Arc::new(values.as_primitive::<Float64Type>().unary::<_, Int64Type>(rank))
-            }
-            Helper::OfRank => {
-                let value = |rank: i64| f64::from_bits(flip_negative(rank).cast_unsigned());
-                Arc::new(values.as_primitive::<Int64Type>().unary::<_, Float64Type>(value))
             }
             Helper::Bytes => sort_bytes(&values)?,
             Helper::Single => {

@@ -2,12 +2,14 @@
 //!
 //! `avg(x)` becomes a sum and a count, and a projection above that divides them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use datafusion::functions_aggregate::all_default_aggregate_functions;
 use datafusion::functions_aggregate::expr_fn::first_value;
-use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{
     self as logical, AggregateUDF, Expr, GroupingSet, SortExpr, cast, ident, lit, when,
 };
@@ -15,8 +17,9 @@ use itertools::Itertools;
 
 use super::builder::{Builder, Lowered, ties, type_of};
 use crate::model::{Error, Result};
-use crate::view::function::{Helper, in_order};
-use crate::view::node::{Aggregate, Name, Node, Op, Total, TotalKind};
+use crate::request::substitute;
+use crate::view::function::{Helper, Least, in_order};
+use crate::view::node::{Aggregate, Name, Node, Op, Total, TotalKind, kept};
 
 /// The name of `function`, if it is DataFusion's own. A session may have another by that name.
 fn built_in(function: &AggregateUDF) -> &str {
@@ -42,27 +45,71 @@ pub(super) fn ignores_order(
 }
 
 /// The calls of one aggregate, as they are lowered.
-struct Calls<'a> {
+pub(super) struct Calls<'a> {
     input: &'a Node,
+    keys: Vec<Name>,
     ties: Vec<SortExpr>,
     totals: Vec<Total>,
     others: Vec<Expr>,
 }
 
 impl<'a> Calls<'a> {
-    fn new(builder: &mut Builder, input: &'a Node, keys: &[Name]) -> Self {
-        let keys = keys.iter().map(ident).collect_vec();
-        let rows = Total { name: builder.name(), kind: TotalKind::Count, of: lit(1_i64) };
-        Self { input, ties: ties(input, &keys), totals: vec![rows], others: vec![] }
+    pub fn new(builder: &mut Builder, input: &'a Node, keys: Vec<Name>) -> Self {
+        let ties = ties(input, &keys.iter().map(ident).collect_vec());
+        let rows = Total { name: builder.name(), kind: TotalKind::Count, of: vec![lit(1_i64)] };
+        Self { input, keys, ties, totals: vec![rows], others: vec![] }
     }
 
-    fn total(&mut self, builder: &mut Builder, kind: TotalKind, of: Expr) -> Expr {
+    pub fn into_aggregate(self) -> Aggregate {
+        let Self { keys, totals, others, .. } = self;
+        Aggregate { keys, sets: None, totals, calls: others, is_summary: false }
+    }
+
+    /// Whether a group has rows.
+    pub fn has_rows(&self) -> Expr {
+        ident(&self.totals[0].name).gt(lit(0_i64))
+    }
+
+    /// The column with this total. That of a least row is a struct.
+    fn total(&mut self, builder: &mut Builder, kind: TotalKind, of: Vec<Expr>) -> Expr {
         if let Some(known) = self.totals.iter().find(|total| total.kind == kind && total.of == of) {
             return ident(&known.name);
         }
         let name = builder.name();
         self.totals.push(Total { name: name.clone(), kind, of });
         ident(name)
+    }
+
+    /// `value` of a group's first row in `order`, or of its last, if totals can keep such rows.
+    pub fn of_first_row(
+        &mut self,
+        builder: &mut Builder,
+        value: &Expr,
+        order: &[SortExpr],
+        is_reversed: bool,
+    ) -> Result<Option<Expr>> {
+        let order =
+            order.iter().chain(&self.ties).unique_by(|key| &key.expr).cloned().collect_vec();
+        let column = |key: &SortExpr| {
+            let options = SortOptions::new(key.asc == is_reversed, key.nulls_first != is_reversed);
+            Ok::<_, Error>((type_of(&key.expr, self.input)?, options))
+        };
+        let columns: Vec<_> = order.iter().map(column).try_collect()?;
+        let kinds = self.input.schema.fields().iter().map(|field| field.data_type());
+        if order.is_empty() || !kinds.chain(columns.iter().map(|(kind, _)| kind)).all(Least::takes)
+        {
+            return Ok(None);
+        }
+        let exprs = order.into_iter().map(|key| key.expr).collect_vec();
+        let least = TotalKind::Least(Least { columns, skips_nulls: false });
+        let row = self.total(builder, least, exprs.clone());
+        let in_row = |column: &datafusion::common::Column| {
+            let own = ident(&column.name);
+            let at =
+                exprs.iter().position(|expr| *expr == own && !self.keys.contains(&column.name));
+            Ok(at.map_or(own, |at| Least::column(row.clone(), at)))
+        };
+        Ok(Some(substitute(value.clone(), in_row)?))
     }
 
     /// The result of `call`, from the aggregate's columns.
@@ -103,6 +150,13 @@ impl<'a> Calls<'a> {
             return Ok(None);
         };
         let kind = type_of(argument, self.input)?;
+        let takes_all_rows = call.params.filter.is_none()
+            && call.params.null_treatment != Some(NullTreatment::IgnoreNulls);
+        if matches!(name, "first_value" | "last_value") && takes_all_rows && Least::takes(&kind) {
+            let first =
+                self.of_first_row(builder, argument, &call.params.order_by, name == "last_value")?;
+            return Ok(first.map(|first| when(self.has_rows(), first).end()).transpose()?);
+        }
         if call.params.distinct && !matches!(name, "min" | "max" | "bool_and" | "bool_or") {
             return Ok(None);
         }
@@ -110,8 +164,7 @@ impl<'a> Calls<'a> {
             Some(filter) => when(Expr::clone(filter), argument.clone()).end()?,
             None => argument.clone(),
         };
-        let mut total = |kind, of: &Expr| self.total(builder, kind, of.clone());
-        let extreme = if name == "min" { T::Least } else { T::Greatest };
+        let mut total = |kind, of: &Expr| self.total(builder, kind, vec![of.clone()]);
         let (values, result) = match (name, &kind) {
             ("count", _) => return Ok(Some(total(T::Count, &value))),
             ("bool_and" | "min", D::Boolean) => {
@@ -122,11 +175,11 @@ impl<'a> Calls<'a> {
                 let trues = when(value.clone(), lit(true)).end()?;
                 (total(T::Count, &value), total(T::Count, &trues).gt(lit(0_i64)))
             }
-            ("min" | "max", D::Float32 | D::Float64) => {
-                let rank = total(extreme, &Helper::Rank.of([cast(value, D::Float64)]));
-                return Ok(Some(cast(Helper::OfRank.of([rank]), kind)));
+            ("min" | "max", _) if Least::takes(&kind) => {
+                let columns = vec![(kind, SortOptions::new(name == "max", true))];
+                let row = total(T::Least(Least { columns, skips_nulls: true }), &value);
+                return Ok(Some(Least::column(row, 0)));
             }
-            ("min" | "max", _) if is_plain(&kind) => return Ok(Some(total(extreme, &value))),
             ("sum", D::Int64 | D::Decimal128(..)) => {
                 (total(T::Count, &value), total(T::Sum, &value))
             }
@@ -148,13 +201,6 @@ impl<'a> Calls<'a> {
         // A total from which all values were taken is zero, not NULL.
         Ok(Some(when(values.gt(lit(0_i64)), result).end()?))
     }
-}
-
-/// Whether values of this type have one order, in which only equal ones tie.
-fn is_plain(kind: &DataType) -> bool {
-    let is_binary = matches!(kind, DataType::Binary | DataType::LargeBinary | DataType::BinaryView);
-    let is_interval = matches!(kind, DataType::Interval(_));
-    (kind.is_primitive() && !kind.is_floating() && !is_interval) || kind.is_string() || is_binary
 }
 
 impl Builder<'_> {
@@ -199,7 +245,7 @@ impl Builder<'_> {
                 (names.clone(), names.into_iter().unique().collect(), None)
             }
         };
-        let mut lowered = Calls::new(self, &input.node, &keys);
+        let mut lowered = Calls::new(self, &input.node, keys);
         let mut results = columns.drain(..).map(ident).collect_vec();
         for call in calls {
             let Expr::AggregateFunction(call) = call else {
@@ -207,38 +253,46 @@ impl Builder<'_> {
             };
             results.push(lowered.add(self, call)?);
         }
-        let Calls { totals, others, .. } = lowered;
-        let aggregate = Aggregate { keys, sets, totals, calls: others, is_summary: false };
+        let aggregate = Aggregate { sets, ..lowered.into_aggregate() };
         self.finish(input.node, aggregate, results)
     }
 
-    fn finish(
+    /// The node of `aggregate`, and above it one with `results`.
+    pub(super) fn finish(
         &mut self,
         mut input: Arc<Node>,
         mut aggregate: Aggregate,
         results: Vec<Expr>,
     ) -> Result<Lowered> {
         // Totals of one expression share it.
-        let arguments = aggregate.totals[1..].iter().map(|total| total.of.clone()).collect();
-        for (total, name) in
-            aggregate.totals[1..].iter_mut().zip(self.extend(&mut input, arguments)?)
-        {
-            total.of = ident(name);
-        }
+        let mut arguments =
+            aggregate.totals[1..].iter_mut().flat_map(|total| &mut total.of).collect_vec();
+        let names =
+            self.extend(&mut input, arguments.iter().map(|of| Expr::clone(of)).collect())?;
+        arguments.iter_mut().zip(names).for_each(|(of, name)| **of = ident(name));
+
         let is_flat =
-            |key: &Name| input.type_of(key).is_ok_and(|kind| !kind.is_nested() && !kind.is_null());
-        aggregate.is_summary = aggregate.calls.is_empty()
-            && aggregate.sets.is_none()
-            && aggregate.keys.iter().all(is_flat);
+            |key: &str| input.type_of(key).is_ok_and(|kind| !kind.is_nested() && !kind.is_null());
+        let of_sets = aggregate.sets.iter().flat_map(|(sets, _)| sets.column_refs());
+        let is_summary = aggregate.calls.is_empty()
+            && of_sets.map(|column| &column.name).chain(&aggregate.keys).all(|key| is_flat(key));
+        aggregate.is_summary = is_summary;
+        let least_rows = aggregate.totals.iter().filter_map(|total| match &total.kind {
+            TotalKind::Least(least) => Some((total.name.clone(), least.row(ident(&total.name)))),
+            _ => None,
+        });
+        let mut least_rows: HashMap<_, _> = least_rows.collect();
         let node = self.node(Op::Aggregate(aggregate), [input])?;
+        let columns =
+            node.names().map(|name| least_rows.remove_entry(name).unwrap_or_else(|| kept(name)));
+        let node = self.project(node.clone(), columns.collect())?;
         self.select(node, results)
     }
 
     /// One row without columns if `input` has any.
     pub(super) fn any_row(&mut self, mut input: Lowered) -> Result<Lowered> {
         let keys = self.extend(&mut input.node, vec![lit(true)])?;
-        let totals = Calls::new(self, &input.node, &keys).totals;
-        let aggregate = Aggregate { keys, sets: None, totals, calls: vec![], is_summary: false };
+        let aggregate = Calls::new(self, &input.node, keys).into_aggregate();
         self.finish(input.node, aggregate, vec![])
     }
 
@@ -252,10 +306,10 @@ impl Builder<'_> {
         if matches!(&below.op, Op::Aggregate(all) if all.keys.is_empty() && all.sets.is_none()) {
             return self.select(rows.node, vec![value]);
         }
-        let (totals, name) = (Calls::new(self, &rows.node, &[]).totals, self.name());
-        let result = Helper::Single.of([ident(&name), ident(&totals[0].name)]);
-        let calls = vec![first_value(value, vec![]).alias(name)];
-        let aggregate = Aggregate { keys: vec![], sets: None, totals, calls, is_summary: false };
+        let (mut aggregate, name) =
+            (Calls::new(self, &rows.node, vec![]).into_aggregate(), self.name());
+        let result = Helper::Single.of([ident(&name), ident(&aggregate.totals[0].name)]);
+        aggregate.calls.push(first_value(value, vec![]).alias(name));
         self.finish(rows.node, aggregate, vec![result])
     }
 }

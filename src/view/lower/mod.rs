@@ -2,6 +2,7 @@
 
 mod aggregate;
 mod builder;
+mod first_rows;
 mod operators;
 mod refusal;
 mod window;

@@ -48,10 +48,8 @@ impl Builder<'_> {
             LogicalPlan::Filter(filter) => {
                 let mut input = self.lower_in_order(&filter.input, needs_order)?;
                 let predicate = self.expr(&filter.predicate, filter.input.schema(), &mut input)?;
-                Ok(Lowered {
-                    node: self.node(Op::Filter(predicate.into()), [input.node])?,
-                    ..input
-                })
+                let node = self.for_filter(input.node, &predicate)?;
+                Ok(Lowered { node: self.node(Op::Filter(predicate.into()), [node])?, ..input })
             }
             LogicalPlan::Sort(sort) if needs_order || sort.fetch.is_some() => {
                 let mut input = self.lower(&sort.input)?;

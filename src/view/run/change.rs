@@ -10,6 +10,7 @@ use arrow::compute::kernels::cmp::eq;
 use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use datafusion::common::JoinType;
+use datafusion::execution::TaskContext;
 use datafusion::logical_expr::LogicalPlan;
 use futures::TryStreamExt;
 use futures::future::{BoxFuture, try_join, try_join_all};
@@ -93,8 +94,8 @@ impl Derivation<'_> {
         let Some(planned) = self.scans.get(&scan.at) else { return Change::none(node) };
         let label = Arc::new(Field::new("", DataType::Utf8, true));
         let labelled = node.schema.fields().iter().cloned().chain([label]).collect::<Fields>();
-        let mut batches =
-            self.stages.stream(planned.rows.clone(), &Arc::new(Schema::new(labelled))).await?;
+        let (context, labelled) = (self.context_of_change(scan), Arc::new(Schema::new(labelled)));
+        let mut batches = self.stages.stream_in(context, planned.rows.clone(), &labelled).await?;
         let insert =
             Scalar::new(StringArray::from(vec![ChangeType::Insert.name(Dialect::Iceberg)]));
         let rows = Sides::from_fn(|_| self.stages.differ.buffer());
@@ -106,6 +107,19 @@ impl Derivation<'_> {
             rows.inserts.push(filter_record_batch(&batch, &is_insert)?).await?;
         }
         Held::both(rows, &node.schema).await.map(Change::Settled)
+    }
+
+    /// A follower finds the rows of equality deletes by an index. That goes from one snapshot to the next
+    /// once, so it cannot serve two scans of a table.
+    fn context_of_change(&self, scan: &Scan) -> Arc<TaskContext> {
+        let tables = self.view.root.scans().map(|other| self.view.table_at(other));
+        let is_alone = tables.filter(|table| *table == self.view.table_at(scan)).count() == 1;
+        let Some(cache) = self.view.cache.as_ref().filter(|_| is_alone) else {
+            return self.stages.context.clone();
+        };
+        let mut state = self.stages.state.clone();
+        state.config_mut().set_extension(cache.files.clone());
+        state.task_ctx()
     }
 
     /// For an operator whose rows of one key follow from its input's rows of that key.

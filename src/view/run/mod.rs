@@ -16,5 +16,5 @@ mod top;
 
 pub(crate) use state::State;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-pub(crate) use state::{StateEntry, StateReader};
+pub(crate) use state::{StateEntry, StateReader, damaged};
 pub(crate) use step::{PlannedStep, StepRows};

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use super::lookup::Lookup;
 use super::stages::plan_of;
 use crate::exec::PlannedFeed;
-use crate::model::{Error, Result};
+use crate::model::{Error, MapOrder, Result};
 use crate::plan::DeltaPlan;
 use crate::request::{Bounds, column_names};
 use crate::view::compiled::View;
@@ -61,6 +61,7 @@ impl PlannedScan {
         let width = scan.columns.len();
         let mut query = feed.query(&view.state, None, &[], None)?;
         query.output.columns.truncate(width);
+        query.output.map_order = MapOrder::Counts;
         query.projection = (0..width + usize::from(is_labelled)).collect();
         // A lookup is cheap, cannot fail, and mostly leaves few rows.
         for lookup in lookups {

@@ -63,6 +63,15 @@ impl Stages {
 
     /// The rows of `plan`, as columns of `schema`.
     pub async fn stream(&self, plan: LogicalPlan, schema: &SchemaRef) -> Result<Batches> {
+        self.stream_in(self.context.clone(), plan, schema).await
+    }
+
+    pub async fn stream_in(
+        &self,
+        context: Arc<TaskContext>,
+        plan: LogicalPlan,
+        schema: &SchemaRef,
+    ) -> Result<Batches> {
         if is_empty(&plan) {
             return Ok(stream::empty().boxed());
         }
@@ -76,7 +85,7 @@ impl Stages {
             Ok(TreeNodeRecursion::Continue)
         })?;
         let schema = schema.clone();
-        let batches = execute_stream(operator, self.context.clone())?.map(move |batch| {
+        let batches = execute_stream(operator, context)?.map(move |batch| {
             // The plan owns the memory of the rows that it reads.
             let _ = &plan;
             conformed(&batch?, &schema)

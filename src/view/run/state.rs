@@ -55,7 +55,7 @@ pub(super) struct StateChange {
     pub touched: Vec<Vec<u8>>,
 }
 
-pub(super) fn damaged() -> Error {
+pub(crate) fn damaged() -> Error {
     Error::needs_full_reload("the view's stored state is damaged")
 }
 

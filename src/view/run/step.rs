@@ -103,7 +103,13 @@ impl PlannedStep {
         (context, metrics): (Arc<TaskContext>, Metrics),
     ) -> Result<StepRows> {
         let (view, root) = (&self.view, &*self.view.root);
-        let stages = Stages::new(view.state.clone(), context, metrics, self.reads.clone());
+        let mut state_of_stages = view.state.clone();
+        let mut context = context;
+        if let Some(cache) = &view.cache {
+            state_of_stages.config_mut().set_extension(cache.clone());
+            context = state_of_stages.task_ctx();
+        }
+        let stages = Stages::new(state_of_stages, context, metrics, self.reads.clone());
         let is_rebuilt = matches!(state, State::Rebuilt);
         let stored = match state {
             State::Kept(stored) => Some(tokio::sync::Mutex::new(stored as _)),
@@ -119,8 +125,9 @@ impl PlannedStep {
             state_changes: Mutex::default(),
         };
         for node in root.derived().into_iter().filter(|_| is_rebuilt) {
-            if let Some(summary) = node.summary() {
-                let (rows, key_width) = (derivation.hold_whole(node).await?, summary.keys.len());
+            if node.summary().is_some() {
+                let (rows, key_width) =
+                    (derivation.hold_whole(node).await?, node.group_columns().len());
                 derivation.state_changes.lock().push(StateChange {
                     part: node.id,
                     key_width,
@@ -143,6 +150,16 @@ impl PlannedStep {
             };
             stages.differ.step(query, commit, stages.fill_both(change.plans(), &schema).await?)?
         };
+        if let Some(cache) = &view.cache {
+            let changed = self
+                .scans
+                .values()
+                .flat_map(|scan| &scan.plan.steps)
+                .flat_map(|step| step.changes());
+            changed
+                .filter(|change| change.head.is_none())
+                .for_each(|gone| cache.forget(&gone.file));
+        }
         Ok(StepRows { rows, state: entries(derivation.state_changes.into_inner()) })
     }
 }

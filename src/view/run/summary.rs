@@ -1,15 +1,13 @@
 //! The change of an aggregate whose groups follow from their totals and their changed rows.
 //!
 //! One side is *known*: the old from stored state, or else the new from the tables. The other is the
-//! known side less the rows that leave it, plus those that enter. Only where a group's least or
-//! greatest value leaves must the input be read.
-
-use std::sync::Arc;
+//! known side less the rows that leave it, plus those that enter. Only where a group loses all the
+//! least rows that it keeps must the input be read.
 
 use arrow::array::AsArray;
-use arrow::datatypes::{DataType, Field, Fields, Int64Type, Schema};
+use arrow::datatypes::{DataType, Int64Type};
 use datafusion::common::{JoinType, NullEquality};
-use datafusion::functions_aggregate::expr_fn::sum;
+use datafusion::functions_aggregate::expr_fn::{max, sum};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator, binary_expr, cast, ident, lit, when};
 use futures::TryStreamExt;
 use itertools::Itertools;
@@ -20,13 +18,11 @@ use super::rows::applied;
 use super::stages::{Held, is_empty, no_rows, union};
 use super::state::{StateChange, damaged, decode, keys_in};
 use crate::model::{Result, Side, Sides};
-use crate::view::function::exact_sum;
+use crate::view::function::{Least, Supply, exact_sum};
 use crate::view::node::{Aggregate, Join, Node, TotalKind, aggregate, filter, kept, project};
 
 /// -1 for totals that leave, 0 for the known ones and 1 for those that enter.
 const ROLE: &str = "role";
-/// Whether a group has lost an extreme.
-const IS_LOST: &str = "is_lost";
 /// Keys that each stand for this many changed rows are likely to be all that there are.
 const ROWS_PER_COARSE_KEY: usize = 50;
 
@@ -66,7 +62,7 @@ impl Derivation<'_> {
             let old = self.other_side(node, summary, &new, Side::Insert, &totals).await?;
             return Ok(Change::Planned(Sides { deletes: old, inserts: new.plan }));
         };
-        let key_width = summary.keys.len();
+        let key_width = node.group_columns().len();
         let touched = keys_in(both(&totals), key_width).await?;
         let values = stored.lock().await.read(node.id, Some(&touched)).await?;
         let old = decode(&values, &node.schema, self.stages).await?;
@@ -150,32 +146,41 @@ impl Derivation<'_> {
         side: Side,
         totals: &Sides<Held>,
     ) -> Result<LogicalPlan> {
-        let flag = Arc::new(Field::new(IS_LOST, DataType::Boolean, true));
-        let flagged = Arc::new(Schema::new(
-            node.schema.fields().iter().cloned().chain([flag]).collect::<Fields>(),
-        ));
         let groups = merged(node, summary, [&totals[side], known, &totals[side.other()]])?;
-        let groups = self.stages.hold(groups, &flagged).await?;
-
-        let (mut batches, mut has_lost) = (groups.rows.read().await, false);
+        let groups = self.stages.hold(groups, &node.schema).await?;
+        let (mut batches, key_width) = (groups.rows.read().await, node.group_columns().len());
         while let Some(batch) = batches.try_next().await? {
-            let rows = batch.column(summary.keys.len()).as_primitive::<Int64Type>();
-            if rows.values().iter().any(|count| *count < 0) {
+            if batch
+                .column(key_width)
+                .as_primitive::<Int64Type>()
+                .values()
+                .iter()
+                .any(|rows| *rows < 0)
+            {
                 return Err(damaged());
             }
-            has_lost |= batch.column(node.schema.fields().len()).as_boolean().true_count() > 0;
         }
-        // Without keys, there is a row even for no rows.
-        let exists = ident(&summary.totals[0].name).gt_eq(lit(i64::from(!summary.keys.is_empty())));
-        let those = |test: Expr| {
-            project(filter(groups.plan.clone(), exists.clone().and(test))?, node.names().map(kept))
+        if groups.count() == 0 {
+            return Ok(groups.plan);
+        }
+        let groups = filter(groups.plan, exists(node, summary))?;
+        let is_down_to = |supply| {
+            let least =
+                summary.totals.iter().filter(|total| matches!(total.kind, TotalKind::Least(_)));
+            least.map(|total| Least::is_down_to(ident(&total.name), supply)).reduce(Expr::or)
         };
-        let whole = those(!ident(IS_LOST))?;
-        if !has_lost {
-            return Ok(whole);
+        let Some((is_out, is_low)) = is_down_to(Supply::Out).zip(is_down_to(Supply::Low)) else {
+            return Ok(groups);
+        };
+        if self.stages.fill(filter(groups.clone(), is_out)?, &node.schema, 0).await?.rows() == 0 {
+            return Ok(groups);
         }
-        let lost = self.stages.hold(those(ident(IS_LOST))?, &node.schema).await?;
-        union([whole, self.groups_again(node, summary, &lost, side.other()).await?])
+        // The same read refills the others that are low, so that the next step does not need one too.
+        let low = self.stages.hold(filter(groups.clone(), is_low.clone())?, &node.schema).await?;
+        union([
+            filter(groups, !is_low)?,
+            self.groups_again(node, summary, &low, side.other()).await?,
+        ])
     }
 
     /// The `groups` on `side`, from their rows.
@@ -186,21 +191,33 @@ impl Derivation<'_> {
         groups: &Held,
         side: Side,
     ) -> Result<LogicalPlan> {
-        if groups.count() == 0 {
-            return no_rows(&node.schema);
-        }
         let lookups = lookups_of(&[groups], &summary.keys, node).await?;
         let found = applied(node, vec![self.rows(&node.inputs[0], side, &lookups).await?])?;
-        if summary.keys.is_empty() {
+        let keys = node.group_columns();
+        if keys.is_empty() {
             return Ok(found);
         }
-        let on =
-            summary.keys.iter().map(|key| [key.clone(), format!("{key} sought")]).collect_vec();
+        let on = keys.iter().map(|key| [key.clone(), format!("{key} sought")]).collect_vec();
         let sought =
             project(groups.plan.clone(), on.iter().map(|[key, name]| (name.clone(), ident(key))))?;
         let (kind, null_equality) = (JoinType::LeftSemi, NullEquality::NullEqualsNull);
         Join { kind, on, filter: None, null_equality, is_null_aware: false, mark: String::new() }
             .over(found, sought)
+    }
+}
+
+/// Whether a group has a row. One without keys has it even for no rows.
+fn exists(node: &Node, summary: &Aggregate) -> Expr {
+    let has_rows = ident(&summary.totals[0].name).gt(lit(0_i64));
+    match (&summary.sets, node.group_columns().len()) {
+        (_, 0) => lit(true),
+        (None, _) => has_rows,
+        // A set's id has a bit for each column that it lacks.
+        (Some((_, set_id)), width) => {
+            let lacks_all = lit(u64::MAX.unbounded_shr(65 - width as u32));
+            let set_id = cast(ident(set_id), DataType::UInt64);
+            has_rows.or((set_id & lacks_all.clone()).eq(lacks_all))
+        }
     }
 }
 
@@ -212,8 +229,8 @@ fn merged(node: &Node, summary: &Aggregate, parts: [&Held; 3]) -> Result<Logical
     let parts = parts.into_iter().zip(-1..).filter(|(part, _)| !is_empty(&part.plan));
     let all = union(parts.map(with_role).collect::<Result<Vec<_>>>()?)?;
     let role = |op| binary_expr(ident(ROLE), op, lit(0_i64));
-    let (mut calls, mut columns, mut is_lost) =
-        (vec![], summary.keys.iter().map(kept).collect_vec(), lit(false));
+    let keys = node.group_columns();
+    let (mut calls, mut columns) = (vec![], keys.iter().map(kept).collect_vec());
     for total in &summary.totals {
         let (name, value) = (&total.name, ident(&total.name));
         let call = match total.kind {
@@ -223,27 +240,21 @@ fn merged(node: &Node, summary: &Aggregate, parts: [&Held; 3]) -> Result<Logical
             TotalKind::ExactSum => {
                 exact_sum(vec![value, when(role(Operator::Lt), lit(-1_i64)).otherwise(lit(1_i64))?])
             }
-            TotalKind::Least | TotalKind::Greatest => {
-                let among = |op| {
-                    Ok::<_, datafusion::error::DataFusionError>(
-                        total.kind.of(when(role(op), value.clone()).end()?),
-                    )
-                };
-                let (leaving, entering) = (format!("{name} leaving"), format!("{name} entering"));
-                calls.extend([
-                    among(Operator::Lt)?.alias(&leaving),
-                    among(Operator::Gt)?.alias(&entering),
-                ]);
-                let is_not_replaced =
-                    binary_expr(ident(entering), Operator::IsDistinctFrom, value.clone());
-                is_lost =
-                    is_lost.or(ident(leaving).eq(value.clone()).is_true().and(is_not_replaced));
-                among(Operator::GtEq)?
+            TotalKind::Least(_) => {
+                // A group has at most one total of each role, which `max` picks.
+                let roles = [Operator::Lt, Operator::Eq, Operator::Gt];
+                for op in roles {
+                    calls.push(
+                        max(when(role(op), value.clone()).end()?).alias(format!("{name} {op}")),
+                    );
+                }
+                let parts = roles.map(|op| ident(format!("{name} {op}")));
+                columns.push((name.clone(), Least::changed(parts)));
+                continue;
             }
         };
         calls.push(call.alias(name));
         columns.push((name.clone(), cast(ident(name), node.type_of(name)?.clone())));
     }
-    columns.push((IS_LOST.to_owned(), is_lost));
-    project(aggregate(all, &summary.keys, calls)?, columns)
+    project(aggregate(all, &keys, calls)?, columns)
 }

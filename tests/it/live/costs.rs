@@ -44,6 +44,36 @@ async fn a_follower_finds_the_rows_of_an_upsert_in_its_cache() {
     assert!(reads_of_old_rows(0).await > 0);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_follower_of_a_view_comes_to_find_scattered_keys_in_its_cache() {
+    let mut table = TestTable::new(3, orders());
+    table.layout.file_rows = 70_000;
+    table.append(&table.generate(0..70_000, &["i", "''", "''", "i * 7919 % 35000"]));
+    let file = table.stored_files().into_iter().find(|path| path.ends_with(".parquet"));
+    let file = file.unwrap().rsplit('/').next().unwrap().to_owned();
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "id < 35000"));
+    let ((ctx, store), mut wanted) =
+        (through_store(&table, |_| false), TestTable::new(2, orders()));
+    insert(&mut wanted, -1);
+    let tables =
+        [("t", TableSource::path("s3://bucket/table")), ("w", TableSource::path(wanted.path()))];
+    let view = TableSource::query("SELECT t.id FROM t JOIN w ON w.id = t.amount", tables);
+    let feed = ChangeFeed::new(view, ChangesOptions::new()).with_from("main");
+    let mut events = feed.with_follow(Duration::from_millis(1)).stream(&ctx);
+    drain(&mut events).await.unwrap();
+    // The file is copied while the follower goes on.
+    for id in 35_001..35_200 {
+        let before = store.requests().len();
+        insert(&mut wanted, id * 7919 % 35_000);
+        assert_eq!(drain(&mut events).await.unwrap().0, format!("[ INSERT {id} ]"));
+        if !store.requests()[before..].iter().any(|request| request.target.contains(&file)) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    panic!("each step read the file");
+}
+
 #[tokio::test]
 async fn the_first_steps_of_a_long_window_do_not_wait_for_its_last_manifests() {
     let mut table = TestTable::new(2, orders());

@@ -19,6 +19,8 @@ use crate::support::{Mode, TestTable};
 on_both_databases!(
     a_derived_key_may_be_null,
     totals_and_limits_do_not_read_their_table_again,
+    a_group_keeps_its_next_rows_and_reads_more_once_those_have_gone,
+    state_outlasts_steps_of_any_size,
     state_is_made_again,
     another_query_needs_a_reload,
     a_replica_outlasts_expiry_and_names_a_lost_column,
@@ -85,6 +87,50 @@ fn totals_and_limits_do_not_read_their_table_again(db: &Db) {
     assert_eq!(db.sql("SELECT parent, total, first FROM v"), ["NULL 7 c"]);
 }
 
+fn a_group_keeps_its_next_rows_and_reads_more_once_those_have_gone(db: &Db) {
+    let mut table = db.table("o", json!([[100, 7, "z"]]));
+    table.layout.file_rows = 1;
+    let oldest =
+        fs::read_dir(format!("{}/data", table.path())).unwrap().next().unwrap().unwrap().path();
+    table.append(&table.generate(0..12, &["i", "7", "CAST(i AS text)"]));
+    let queries = [
+        "SELECT min(id) AS id FROM o GROUP BY ROLLUP (parent)",
+        "SELECT id FROM (SELECT id, email, row_number() OVER (PARTITION BY parent ORDER BY id) AS n FROM o) WHERE n = 1",
+    ];
+    let query = queries.join(" UNION ALL ");
+    catch_up(db, &query);
+    let bytes = fs::read(&oldest).unwrap();
+    for gone in 0..12 {
+        table.commit(|c| c.delete(Mode::MergeOnRead, &format!("id = {gone}")));
+        // Only the step in which a group's sixth row goes may read the table.
+        fs::write(&oldest, if gone % 6 == 5 { &bytes[..] } else { b"unreadable" }).unwrap();
+        catch_up(db, &query);
+        fs::write(&oldest, &bytes).unwrap();
+        let least = if gone == 11 { 100 } else { gone + 1 };
+        assert_eq!(db.sql("SELECT id FROM v"), vec![least.to_string(); 3]);
+    }
+}
+
+/// The changes of up to eight steps wait in a journal, unless a much smaller step follows.
+fn state_outlasts_steps_of_any_size(db: &Db) {
+    let mut table = orders(db);
+    let query = "SELECT parent, count(*) AS n, max(id) AS last FROM o GROUP BY 1";
+    let query = &format!("SELECT *, (SELECT max(n) FROM ({query})) AS most FROM ({query})");
+    catch_up(db, query);
+    let mut journals = Vec::new();
+    for (round, rows) in (1..).zip([3, 3, 3, 3, 3, 3, 3, 3, 3, 900, 1, 1]) {
+        let ids = round * 1000..round * 1000 + rows;
+        table.append(&table.generate(ids, &["i", "i % 1000 + i / 2000", "''"]));
+        table.commit(|c| c.delete(Mode::MergeOnRead, &format!("parent = {}", round / 2 - 1)));
+        catch_up(db, query);
+        sync(db, query, &["--verify"]).text();
+        journals.extend(
+            db.sql(&format!("SELECT count(*) - 1 FROM {} WHERE part = 0", state_table(db))),
+        );
+    }
+    assert_eq!(journals.join(" "), "1 2 3 4 5 6 7 8 0 1 0 1");
+}
+
 fn state_is_made_again(db: &Db) {
     let mut table = orders(db);
     catch_up(db, TOTALS);
@@ -92,6 +138,11 @@ fn state_is_made_again(db: &Db) {
         "DROP TABLE STATE",
         "DELETE FROM STATE",
         "UPDATE STATE SET content = 'AAAAAAAAAAAA' WHERE part > 0",
+        // Each step without a loss leaves a journal to spoil.
+        "DELETE FROM STATE WHERE part < 0",
+        "UPDATE STATE SET content = 'AAAAAAAAAAAA' WHERE entry = '01'",
+        "DELETE FROM STATE WHERE part < 0",
+        "DELETE FROM STATE WHERE entry = '01'",
     ];
     for (loss, id) in losses.into_iter().zip(4..) {
         db.sql(&loss.replace("STATE", &state_table(db)));
@@ -99,7 +150,7 @@ fn state_is_made_again(db: &Db) {
         sync(db, TOTALS, &[]).text();
         sync(db, TOTALS, &["--verify"]).text();
     }
-    assert_eq!(totals(db), ["7 5 18", "NULL 1 3"]);
+    assert_eq!(totals(db), ["7 9 52", "NULL 1 3"]);
 }
 
 fn another_query_needs_a_reload(db: &Db) {

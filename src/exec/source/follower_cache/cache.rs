@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::budget::{Budget, Commons};
 use super::disk_rows::KeptRows;
 use super::disk_values::{Disk, DiskValues};
-use super::key_index::{Entry, KeyIndex};
+use super::key_index::{KeyIndex, RowsByHash};
 use crate::exec::compare::Key;
 use crate::exec::runtime::Resources;
 use crate::exec::source::file_id::FileId;
@@ -113,7 +113,7 @@ impl FollowerCache {
                     *taken[at].lock() = index;
                 }
                 if needs_rows && taken[at].lock().is_some() {
-                    cache.keep_rows(&keeper, &file).await?;
+                    cache.keep_rows(&keeper.reader, &file, keeper.row_columns.clone()).await?;
                 }
                 Ok(())
             };
@@ -169,65 +169,71 @@ impl FollowerCache {
         keeper: &Arc<Keeper>,
         file: &Arc<ContentFile>,
     ) -> Result<Option<KeyIndex>> {
-        let expected = file.record_count.saturating_mul(size_of::<Entry>() as u64);
-        if expected > self.index_memory.free() || expected > self.disk.budget.free() / 2 {
-            return Ok(None);
-        }
+        let Some(rows) = self.new_index(file) else { return Ok(None) };
         let index = KeyIndex {
             file: FileId::of(file),
             columns: keeper.key_columns.clone(),
-            entries: vec![],
+            rows,
             keys: DiskValues::default(),
-            memory: self.index_memory.claim(),
             applied: 0,
         };
         let (cache, key) = (self.clone(), keeper.key.clone());
         let add = move |index: &mut KeyIndex, batch: &RecordBatch| {
-            if !index.memory.try_grow((batch.num_rows() * size_of::<Entry>()) as u64) {
-                return Err(io::ErrorKind::QuotaExceeded.into());
-            }
             let keys = key.encode(batch).map_err(io::Error::other)?;
             let hashes = keys.iter().map(|key| cache.key_hasher.hash_one(key.data()) as u32);
-            index
-                .entries
-                .extend(hashes.zip(index.keys.count()..).map(|(hash, row)| Entry { hash, row }));
+            index.rows.add(hashes)?;
             index.keys.append(&cache.disk, keys.iter().map(|key| key.data()))
         };
-        let mut index = self.copy(keeper, file, &keeper.key_columns, index, add).await?;
+        let mut index = self.copy(&keeper.reader, file, &keeper.key_columns, index, add).await?;
         if let Some(index) = &mut index {
-            index.entries.sort_unstable_by_key(|entry| entry.hash);
-            index.entries.shrink_to_fit();
+            index.rows.finish();
         }
         Ok(index)
     }
 
-    async fn keep_rows(self: &Arc<Self>, keeper: &Keeper, file: &Arc<ContentFile>) -> Result<()> {
+    /// An empty index, if there is room for the rows of `file`.
+    pub(super) fn new_index(&self, file: &ContentFile) -> Option<RowsByHash> {
+        let expected = file.record_count.saturating_mul(RowsByHash::BYTES_PER_ROW);
+        let has_room = expected <= self.index_memory.free().min(self.disk.budget.free() / 2);
+        has_room.then(|| RowsByHash::new(self.index_memory.claim()))
+    }
+
+    pub(super) fn kept_columns(&self, file: &ContentFile) -> Vec<NestedFieldRef> {
+        self.rows.lock().get(&FileId::of(file)).map(|rows| rows.fields.clone()).unwrap_or_default()
+    }
+
+    pub(super) async fn keep_rows(
+        self: &Arc<Self>,
+        reader: &FileReader,
+        file: &Arc<ContentFile>,
+        columns: Vec<NestedFieldRef>,
+    ) -> Result<()> {
         /// Decoded rows take at least about this many times their bytes in a file.
         const GROWTH: u64 = 3;
         self.rows.lock().remove(&FileId::of(file));
         let has_room = file.size <= self.disk.budget.free() / GROWTH;
-        let Some(rows) = KeptRows::new(keeper.row_columns.clone()).ok().filter(|_| has_room) else {
+        let Some(rows) = KeptRows::new(columns.clone()).ok().filter(|_| has_room) else {
             return Ok(());
         };
         let cache = self.clone();
         let add = move |rows: &mut KeptRows, batch: &RecordBatch| rows.append(&cache.disk, batch);
-        if let Some(rows) = self.copy(keeper, file, &keeper.row_columns, rows, add).await? {
+        if let Some(rows) = self.copy(reader, file, &columns, rows, add).await? {
             self.rows.lock().insert(FileId::of(file), Arc::new(rows));
         }
         Ok(())
     }
 
     /// Adds all rows of `file` to `kept`, unless the cache fails to take them.
-    async fn copy<T: Send + 'static>(
+    pub(super) async fn copy<T: Send + 'static>(
         &self,
-        keeper: &Keeper,
+        reader: &FileReader,
         file: &Arc<ContentFile>,
         columns: &[NestedFieldRef],
         mut kept: T,
         add: impl Fn(&mut T, &RecordBatch) -> io::Result<()> + Clone + Send + 'static,
     ) -> Result<Option<T>> {
         let selection = Arc::new(Selection::new(columns.to_vec()));
-        let mut batches = keeper.reader.scan(file.clone(), RowSet::all(), selection);
+        let mut batches = reader.scan(file.clone(), RowSet::all(), selection);
         while let Some(batch) = batches.try_next().await? {
             let add = add.clone();
             match blocking(move || Ok(add(&mut kept, &batch).map(|()| kept))).await? {

@@ -18,7 +18,7 @@ use crate::format::{Selection, position_field};
 use crate::model::{arrow_type, batch_of};
 
 pub(super) struct KeptRows {
-    fields: Vec<NestedFieldRef>,
+    pub fields: Vec<NestedFieldRef>,
     converter: RowConverter,
     values: DiskValues,
     widest_row: usize,

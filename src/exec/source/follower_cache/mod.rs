@@ -9,7 +9,10 @@ mod cache;
 mod disk_rows;
 mod disk_values;
 mod key_index;
+mod lookups;
 
 pub(crate) use cache::FollowerCache;
 pub(super) use cache::Keeper;
 pub(super) use key_index::KeyIndex;
+pub(super) use lookups::KeyLookup;
+pub(crate) use lookups::LookupCache;

@@ -11,7 +11,7 @@ use itertools::Itertools;
 
 use super::moment::Version;
 use super::subject::{Loaded, Subject, load_together};
-use crate::exec::FollowerCache;
+use crate::exec::LookupCache;
 use crate::model::{Compactions, Error, Remedy, Result, printable, spawn};
 use crate::sink::database::pool::{Database, IfMissing};
 use crate::sink::database::position::{Position, Request};
@@ -37,7 +37,7 @@ pub(super) struct Part {
     pub compactions: Compactions,
     pub may_adopt: bool,
     pub must_reload: bool,
-    pub cache: Option<Arc<FollowerCache>>,
+    pub cache: Option<Arc<LookupCache>>,
 }
 
 pub(super) struct Job {
@@ -224,7 +224,7 @@ impl Part {
         let mut pinned = loaded.tables.iter().map(|(_, _, pinned)| pinned);
         let source = match &loaded.view {
             Some(view) => Source::View(Box::new(ViewReading {
-                view: view.clone(),
+                view: view.clone().with_cache(self.cache.clone()),
                 earlier_heads: pinned.map(|pinned| pinned.earlier_head).collect(),
                 may_adopt: self.may_adopt,
             })),
@@ -233,7 +233,7 @@ impl Part {
                 let ctx = match &self.cache {
                     Some(cache) => {
                         let mut state = around.state.clone();
-                        state.config_mut().set_extension(cache.clone());
+                        state.config_mut().set_extension(cache.files.clone());
                         SessionContext::new_with_state(state)
                     }
                     None => around.ctx.clone(),

@@ -7,7 +7,7 @@ use super::job::{Part, Surroundings};
 use super::moment::Version;
 use super::spec::TableSpec;
 use super::subject::{Loaded, Subject};
-use crate::exec::FollowerCache;
+use crate::exec::LookupCache;
 use crate::feed::ChangeFeed;
 use crate::model::{ChangesOptions, Error, Result};
 use crate::sink::database::position::Position;
@@ -90,7 +90,7 @@ pub(super) struct Member {
     pub is_polling: bool,
     pub last_poll: Instant,
     pub last_commit: Option<Instant>,
-    cache: Option<Arc<FollowerCache>>,
+    cache: Option<Arc<LookupCache>>,
     snapshot_id: Option<i64>,
     transactions: u64,
     rows: u64,
@@ -146,7 +146,7 @@ impl Member {
         if self.last_commit.is_some() && self.cache.is_none() {
             let bytes =
                 ChangeFeed::new(self.spec.source.clone(), ChangesOptions::new()).disk_cache_bytes;
-            self.cache = Some(FollowerCache::new(bytes, &around.state.task_ctx()).into());
+            self.cache = Some(LookupCache::new(bytes, &around.state.task_ctx()).into());
         }
         let TableSpec { source, compactions, may_adopt, must_reload, .. } = &self.spec;
         Ok(Part {

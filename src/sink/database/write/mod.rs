@@ -12,6 +12,7 @@ mod statements;
 mod transaction;
 mod unique;
 mod view;
+mod view_journal;
 mod view_state;
 
 pub(super) use reading::{Reading, Source, TableReading};

@@ -225,22 +225,22 @@ impl Transaction<'_> {
         let task = &self.tasks[at];
         let Some(step) = reading.step(cursor, &task.reading.to).await? else { return Ok(None) };
         let (layout, table) = (reading.view.state_layout(), state_table(&task.target));
-        let mut stored = StoredState { connection: self.open().await?, table: table.clone() };
-        let is_kept = match layout.as_ref().zip(cursor) {
-            Some((layout, cursor)) => stored.is_at(layout, cursor).await?,
-            None => false,
-        };
+        let mut stored =
+            StoredState::open(self.open().await?, table, layout.as_deref().zip(cursor)).await?;
+        let is_kept = stored.is_kept();
         let state = if is_kept { State::Kept(&mut stored) } else { State::Rebuilt };
-        let found = events_of(&reading.view, &step, state).await;
-        // What looks like damage may be the work of another sync.
-        if found.is_err() && is_kept {
-            self.locked().await?;
-        }
-        let ViewEvents { events, state } = found?;
+        let ViewEvents { events, state } = match events_of(&reading.view, &step, state).await {
+            Ok(found) => found,
+            Err(error) => {
+                // What looks like damage may be the work of another sync.
+                if is_kept {
+                    self.locked().await?;
+                }
+                return Err(error.into());
+            }
+        };
         if layout.is_some() || cursor.is_none() {
-            let stored = StoredState { connection: self.open().await?, table };
-            let staged =
-                stored.stage(state, (layout.as_deref(), &step.described.cursor), !is_kept).await?;
+            let staged = stored.stage(state, (layout.as_deref(), &step.described.cursor)).await?;
             self.states.push(staged);
         }
         self.read_events(at, events).await

@@ -60,6 +60,7 @@ impl FeedRows {
         let mut outputs = outputs.map(|((shape, dialect), deletes)| Output {
             columns: vec![],
             view_columns: None,
+            map_order: Default::default(),
             pairing: Pairing::None,
             deletes,
             dialect,
