@@ -23,7 +23,7 @@ use crate::request::{BoundFeed, Bounds, column_names, parse_filter, prepare, sub
 use crate::table::LoadedTable;
 
 /// It grows whenever the rows of a summary or their bytes come to mean something else.
-const STATE_VERSION: u32 = 1;
+const STATE_VERSION: u32 = 2;
 
 /// The types of a view's output.
 #[derive(Clone, Copy, PartialEq)]

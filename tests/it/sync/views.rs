@@ -249,14 +249,16 @@ fn a_killed_sync_applies_each_step_once(db: &Db) {
 const STORED: &str = "SELECT country, count(*) AS n, avg(amount) AS mean, max(name) AS last FROM t GROUP BY 1 ORDER BY n DESC, country LIMIT 3";
 
 #[test]
-fn version_1_of_a_views_replica_and_state_goes_on() {
-    let (db, table) = (Db::sqlite(), format!("--table=t={}", fixture("copy_on_write")));
-    fs::copy(fixtures().join("../positions/view-1.db"), db.home.path("replica.db")).unwrap();
-    let sync = |flag| db.sync_all(&["--query", STORED, "--into=v", &table, flag]);
-    sync("--verify").text();
-    let log = sync("--adopt").stderr;
-    assert!(log.contains("delivered") && !log.contains("WARN"), "{log}");
-    sync("--verify").text();
+fn each_version_of_a_views_replica_and_state_goes_on() {
+    for file in ["view-1.db", "view-2.db"] {
+        let (db, table) = (Db::sqlite(), format!("--table=t={}", fixture("copy_on_write")));
+        fs::copy(fixtures().join("../positions").join(file), db.home.path("replica.db")).unwrap();
+        let sync = |flag| db.sync_all(&["--query", STORED, "--into=v", &table, flag]);
+        sync("--verify").text();
+        let log = sync("--adopt").stderr;
+        assert!(log.contains("delivered") && !log.contains("WARN"), "{file}: {log}");
+        sync("--verify").text();
+    }
 }
 
 #[test]
