@@ -12,7 +12,7 @@ use arrow::compute::filter_record_batch;
 use parking_lot::Mutex;
 
 use super::fingerprint::{Fingerprint, Fingerprinter};
-use crate::model::{Result, Side};
+use crate::model::{MapOrder, Result, Side};
 
 pub(crate) struct Sketch {
     fingerprinter: Arc<Fingerprinter>,
@@ -31,10 +31,10 @@ fn cells_of(tag: u32, count: usize) -> (usize, usize) {
 
 impl Sketch {
     /// For rows of `width` columns, in about `bytes` of memory.
-    pub fn new(width: usize, bytes: usize) -> Self {
+    pub fn new(width: usize, map_order: MapOrder, bytes: usize) -> Self {
         let cells = BLOCK_CELLS * (bytes / size_of::<[u128; BLOCK_CELLS]>()).max(1);
         Self {
-            fingerprinter: Arc::new(Fingerprinter::new(width)),
+            fingerprinter: Arc::new(Fingerprinter::new(width, map_order)),
             cells: Mutex::new(vec![0; cells]),
         }
     }
@@ -93,7 +93,7 @@ mod tests {
     use super::*;
 
     fn imbalance(lost: &str, gained: &str) -> Imbalance {
-        let sketch = Sketch::new(2, 1 << 22);
+        let sketch = Sketch::new(2, MapOrder::Ignored, 1 << 22);
         sketch.add(Side::Delete, &sketch.fingerprints(&batch(lost)).unwrap());
         sketch.add(Side::Insert, &sketch.fingerprints(&batch(gained)).unwrap());
         sketch.imbalance()

@@ -13,8 +13,8 @@ use arrow::datatypes::DataType;
 use polyval::Polyval;
 use polyval::universal_hash::UniversalHash;
 
-use super::keys::encode;
-use crate::model::Result;
+use super::keys::encode_with;
+use crate::model::{MapOrder, Result};
 
 /// The longest value that NH takes whole, in blocks of 16 bytes.
 const MOST_BLOCKS: usize = 8;
@@ -72,11 +72,12 @@ struct ColumnKeys {
 pub(super) struct Fingerprinter {
     columns: Vec<ColumnKeys>,
     cipher: Aes128,
+    map_order: MapOrder,
 }
 
 impl Fingerprinter {
     /// For rows of `width` columns.
-    pub fn new(width: usize) -> Self {
+    pub fn new(width: usize, map_order: MapOrder) -> Self {
         let key = || BlockKey { low: rand::random(), high: rand::random() };
         let keys = || Both { first: key(), second: key() };
         let column = |_| ColumnKeys {
@@ -85,13 +86,13 @@ impl Fingerprinter {
             long_values: Polyval::new(&rand::random::<[u8; 16]>().into()),
         };
         let cipher = Aes128::new(&rand::random::<[u8; 16]>().into());
-        Self { columns: (0..width).map(column).collect(), cipher }
+        Self { columns: (0..width).map(column).collect(), cipher, map_order }
     }
 
     pub fn of(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<Fingerprint>> {
         let mut sums = vec![Both::<u128>::default(); rows];
         for (keys, column) in self.columns.iter().zip(columns) {
-            keys.add_column(column, &mut sums)?;
+            keys.add_column(column, self.map_order, &mut sums)?;
         }
         // CBC-MAC of the two sums. Its inner block gives the tag.
         let number = |block: &aes::Block| u128::from_le_bytes((*block).into());
@@ -109,7 +110,12 @@ impl Fingerprinter {
 }
 
 impl ColumnKeys {
-    fn add_column(&self, column: &ArrayRef, sums: &mut [Both<u128>]) -> Result<()> {
+    fn add_column(
+        &self,
+        column: &ArrayRef,
+        map_order: MapOrder,
+        sums: &mut [Both<u128>],
+    ) -> Result<()> {
         match (column.data_type(), column.data_type().primitive_width()) {
             (_, Some(4)) => self.add_numbers(column, column.to_data().buffer::<u32>(0), sums),
             (_, Some(8)) => self.add_numbers(column, column.to_data().buffer::<u64>(0), sums),
@@ -122,7 +128,7 @@ impl ColumnKeys {
             (DataType::Utf8View, _) => self.add_views(column.as_string_view(), sums),
             (DataType::LargeBinary, _) => self.add_bytes(column.as_binary::<i64>().iter(), sums),
             _ => {
-                let encoded = encode(std::slice::from_ref(column))?;
+                let encoded = encode_with(std::slice::from_ref(column), map_order)?;
                 self.add_bytes(encoded.iter().map(|value| Some(value.data())), sums);
             }
         }
@@ -223,18 +229,29 @@ mod tests {
             (0..=length).map(edited).map(Some)
         });
         let values: Vec<Option<String>> = edits.chain([None]).collect();
-        let hasher = Fingerprinter::new(1);
+        let hasher = Fingerprinter::new(1, MapOrder::Ignored);
         let of = |column: ArrayRef| hasher.of(&[column], values.len()).unwrap();
         let plain = of(Arc::new(StringArray::from(values.clone())));
         assert!(plain.iter().map(|print| print.value).all_unique());
         assert_eq!(plain, of(Arc::new(StringViewArray::from(values.clone()))));
     }
 
+    /// A row whose fingerprint the other side lacks is a change, and is never compared by value.
+    #[test]
+    fn a_maps_order_counts_only_if_asked() {
+        let (keys, values) = (["a", "b", "b", "a"], Int32Array::from(vec![1, 2, 2, 1]));
+        let maps = arrow::array::MapArray::new_from_strings(keys.into_iter(), &values, &[0, 2, 4]);
+        let maps: [ArrayRef; 1] = [Arc::new(maps.unwrap())];
+        let are_equal =
+            |order| Fingerprinter::new(1, order).of(&maps, 2).unwrap().iter().all_equal();
+        assert!(are_equal(MapOrder::Ignored) && !are_equal(MapOrder::Counts));
+    }
+
     #[test]
     fn what_lies_under_a_null_or_before_a_slice_does_not_count() {
         let nulls = Some(vec![true, false, false, true].into());
         let column: ArrayRef = Arc::new(Int32Array::new(vec![5, 7, 9, 0].into(), nulls));
-        let hasher = Fingerprinter::new(1);
+        let hasher = Fingerprinter::new(1, MapOrder::Ignored);
         let whole = hasher.of(std::slice::from_ref(&column), 4).unwrap();
         assert!(whole[1] == whole[2] && whole[2] != whole[3]);
         assert_eq!(hasher.of(&[column.slice(3, 1)], 1).unwrap(), whole[3..]);

@@ -111,7 +111,7 @@ pub(crate) fn encode(arrays: &[ArrayRef]) -> Result<Rows> {
     encode_with(arrays, MapOrder::Counts)
 }
 
-fn encode_with(arrays: &[ArrayRef], order: MapOrder) -> Result<Rows> {
+pub(super) fn encode_with(arrays: &[ArrayRef], order: MapOrder) -> Result<Rows> {
     let arrays: Vec<_> = arrays.iter().map(|array| without_maps(array, order)).try_collect()?;
     let converter = RowConverter::new(
         arrays.iter().map(|array| SortField::new(array.data_type().clone())).collect(),

@@ -20,7 +20,7 @@ use super::input::{DiffInput, cast_to};
 use crate::exec::compare::{Buckets, ComparedColumns, Imbalance, Sketch};
 use crate::exec::runtime::{Resources, SpillBuffer, SpillBuffers};
 use crate::format::Batches;
-use crate::model::{Error, Output, Result, Side, Sides, arrow_schema};
+use crate::model::{Error, MapOrder, Output, Result, Side, Sides, arrow_schema};
 
 const SKETCH_BYTES_PER_ROW: usize = 2;
 const LEAST_SKETCH_BYTES: usize = 64 << 10;
@@ -105,7 +105,7 @@ impl Search {
             sketch_bytes /= 2;
         }
         Self {
-            sketch: Sketch::new(schema.fields().len(), sketch_bytes),
+            sketch: Sketch::new(schema.fields().len(), MapOrder::Ignored, sketch_bytes),
             held: SpillBuffers::sides(resources),
             resources: resources.clone(),
             rows: AtomicUsize::new(0),

@@ -155,7 +155,8 @@ impl Unmatched {
     fn sketch(&self) -> &Sketch {
         self.sketch.get_or_init(|| {
             self.reservation.grow(self.sketch_bytes);
-            Sketch::new(self.source.layout.column_count(), self.sketch_bytes)
+            let layout = &self.source.layout;
+            Sketch::new(layout.column_count(), layout.map_order, self.sketch_bytes)
         })
     }
 

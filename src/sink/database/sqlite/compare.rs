@@ -12,7 +12,7 @@ use rusqlite::types::ValueRef;
 use super::session::{Session, failed};
 use super::types::Cells;
 use crate::exec::Sketch;
-use crate::model::{Result, Side};
+use crate::model::{MapOrder, Result, Side};
 use crate::sink::database::replica::{Column, Rows, Target, name_list};
 
 /// Rows are fingerprinted in blocks of about this size, which stay in the processor's cache.
@@ -24,7 +24,7 @@ pub(super) async fn holds(
     columns: &[&Column],
     mut expected: BoxStream<'_, Result<Rows>>,
 ) -> Result<bool> {
-    let sketch = Arc::new(Sketch::new(columns.len(), 0));
+    let sketch = Arc::new(Sketch::new(columns.len(), MapOrder::Ignored, 0));
     let select = format!("SELECT {} FROM {}", name_list(columns), target.sql());
     let [stored, mut given] = Side::BOTH.map(|side| Block::new(&sketch, side, columns.len()));
     let of_stored =
