@@ -19,6 +19,7 @@ mod text;
 mod types;
 mod value;
 mod variant;
+mod varint;
 
 pub use bound::Bound;
 pub use change_type::{ChangeType, Dialect};
@@ -45,3 +46,4 @@ pub(crate) use types::{arrow_field, arrow_schema, arrow_type, batch_of, map_type
 pub(crate) use value::Value;
 pub use variant::variant_to_json;
 pub(crate) use variant::{MAX_VARIANT_DEPTH, is_variant, variant_fields};
+pub(crate) use varint::{push_varints, take_varints};

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray};
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
-use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
@@ -16,6 +15,7 @@ use datafusion::logical_expr::{
     Volatility,
 };
 
+use super::totals::{Accumulated, Totals, passes};
 use crate::model::Error;
 
 const DIGIT_BITS: usize = 32;
@@ -146,7 +146,7 @@ impl AggregateUDFImpl for ExactSum {
     }
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(Sums { sums: vec![LongSum::default()], digits: 0 }))
+        Ok(Accumulated::of_one_group(Sums::default()))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs) -> bool {
@@ -154,7 +154,7 @@ impl AggregateUDFImpl for ExactSum {
     }
 
     fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Sums::default()))
+        Ok(Box::new(Accumulated(Sums::default())))
     }
 }
 
@@ -165,7 +165,11 @@ struct Sums {
     digits: usize,
 }
 
-impl Sums {
+impl Totals for Sums {
+    fn resize(&mut self, groups: usize) {
+        self.sums.resize_with(groups, LongSum::default);
+    }
+
     fn add(
         &mut self,
         arguments: &[ArrayRef],
@@ -178,9 +182,7 @@ impl Sums {
         let signs = arguments.get(1).and_then(|signs| signs.as_primitive_opt::<Int64Type>());
         let nulls = terms.nulls();
         for row in 0..terms.len() {
-            if nulls.is_some_and(|nulls| nulls.is_null(row))
-                || filter.is_some_and(|filter| filter.is_null(row) || !filter.value(row))
-            {
+            if nulls.is_some_and(|nulls| nulls.is_null(row)) || !passes(filter, row) {
                 continue;
             }
             let sum = &mut self.sums[group_of(row)];
@@ -197,67 +199,18 @@ impl Sums {
         Ok(())
     }
 
-    fn bytes(&self) -> usize {
-        self.sums.capacity() * size_of::<LongSum>() + self.digits * size_of::<i128>()
-    }
-}
-
-impl GroupsAccumulator for Sums {
-    fn update_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        filter: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        self.sums.resize_with(count, LongSum::default);
-        self.add(values, |row| groups[row], filter)
+    fn merge(&mut self, sums: &ArrayRef, group_of: impl Fn(usize) -> usize) -> Result<()> {
+        self.add(std::slice::from_ref(sums), group_of, None)
     }
 
-    fn merge_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        filter: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        GroupsAccumulator::update_batch(self, values, groups, filter, count)
-    }
-
-    fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
-        let sums = emit_to.take_needed(&mut self.sums);
+    fn take(&mut self, groups: EmitTo) -> Result<ArrayRef> {
+        let sums = groups.take_needed(&mut self.sums);
         self.digits -= sums.iter().map(|sum| sum.digits.capacity()).sum::<usize>();
         Ok(Arc::new(BinaryArray::from_iter_values(sums.into_iter().map(LongSum::into_bytes))))
     }
 
-    fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        Ok(vec![GroupsAccumulator::evaluate(self, emit_to)?])
-    }
-
-    fn size(&self) -> usize {
-        self.bytes()
-    }
-}
-
-impl Accumulator for Sums {
-    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.add(values, |_| 0, None)
-    }
-
-    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        self.add(states, |_| 0, None)
-    }
-
-    fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(ScalarValue::Binary(self.sums.first().cloned().map(LongSum::into_bytes)))
-    }
-
-    fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        Ok(vec![Accumulator::evaluate(self)?])
-    }
-
-    fn size(&self) -> usize {
-        self.bytes()
+    fn bytes(&self) -> usize {
+        self.sums.capacity() * size_of::<LongSum>() + self.digits * size_of::<i128>()
     }
 }
 

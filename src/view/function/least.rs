@@ -17,6 +17,7 @@ use itertools::Itertools;
 
 use super::least_groups::{Groups, converter, read, written};
 use super::least_rows::{LeastRows, Supply};
+use super::totals::Accumulated;
 
 static ANY: LazyLock<Signature> = LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
 
@@ -86,7 +87,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(Groups::new(&self.columns, self.skips_nulls, 1)?))
+        Ok(Accumulated::of_one_group(Groups::new(&self.columns, self.skips_nulls)?))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs) -> bool {
@@ -94,7 +95,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Groups::new(&self.columns, self.skips_nulls, 0)?))
+        Ok(Box::new(Accumulated(Groups::new(&self.columns, self.skips_nulls)?)))
     }
 }
 
@@ -132,25 +133,28 @@ impl ScalarUDFImpl for OfTotals {
         let totals = |at: usize| arguments[at].as_binary::<i64>().iter();
         Ok(ColumnarValue::Array(match self {
             OfTotals::Row(least) => {
-                let firsts: Vec<_> = totals(0).map(|total| read(total, 1)).try_collect()?;
+                let firsts: Vec<_> = totals(0)
+                    .map(|total| total.map_or(Ok(None), LeastRows::least_in))
+                    .try_collect()?;
                 let converter = converter(&least.columns)?;
                 let parser = converter.parser();
-                let rows = firsts.iter().filter_map(LeastRows::least).map(|row| parser.parse(row));
+                let rows = firsts.iter().flatten().map(|row| parser.parse(row));
                 let mut places = 0..;
-                let places = firsts.iter().map(|first| first.least().and_then(|_| places.next()));
+                let places = firsts.iter().map(|first| first.and_then(|_| places.next()));
                 let places: UInt32Array = places.collect();
                 let columns = take_arrays(&converter.convert_rows(rows)?, &places, None)?;
                 Arc::new(StructArray::try_new(least.fields(), columns, None)?)
             }
             OfTotals::Changed => {
-                let all = |total| read(total, usize::MAX);
                 let parts = itertools::izip!(totals(0), totals(1), totals(2));
                 written(parts.map(|(leaving, known, entering)| {
-                    Ok(all(known)?.changed(&all(leaving)?, &all(entering)?))
+                    Ok(read(known)?.changed(&read(leaving)?, &read(entering)?))
                 }))?
             }
             OfTotals::Supply => {
-                let supply = |total| Ok(read(total, usize::MAX)?.supply() as i8);
+                let supply = |total: Option<_>| {
+                    Ok(total.map_or(Ok(Supply::Ample), LeastRows::supply_in)? as i8)
+                };
                 Arc::new(Int8Array::from(totals(0).map(supply).collect::<Result<Vec<_>>>()?))
             }
         }))

@@ -7,13 +7,13 @@ use arrow::buffer::OffsetBuffer;
 use arrow::compute::{SortOptions, take_arrays};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
-use datafusion::common::ScalarValue;
 use datafusion::error::Result;
-use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
+use datafusion::logical_expr::EmitTo;
 use itertools::Itertools;
 
 use super::least_rows::LeastRows;
 use super::ranks::{LeastRanks, ranks_of, tell_values, values_of};
+use super::totals::{Totals, passes};
 
 #[derive(Debug)]
 pub(super) struct Groups {
@@ -30,12 +30,8 @@ pub(super) struct Groups {
 }
 
 impl Groups {
-    pub fn new(
-        columns: &[(DataType, SortOptions)],
-        skips_nulls: bool,
-        count: usize,
-    ) -> Result<Self> {
-        let mut groups = Self {
+    pub fn new(columns: &[(DataType, SortOptions)], skips_nulls: bool) -> Result<Self> {
+        Ok(Self {
             first: columns[0].clone(),
             skips_nulls,
             converter: converter(columns)?,
@@ -43,15 +39,7 @@ impl Groups {
             ranked: matches!(columns, [(kind, _)] if tell_values(kind)).then(Vec::new),
             bounds: vec![],
             heap_bytes: 0,
-        };
-        groups.resize(count);
-        Ok(groups)
-    }
-
-    fn resize(&mut self, count: usize) {
-        self.rows.resize_with(count, LeastRows::default);
-        self.ranked.iter_mut().for_each(|ranked| ranked.resize(count, LeastRanks::NONE));
-        self.bounds.resize(count, i64::MAX);
+        })
     }
 
     fn change(&mut self, group: usize, change: impl FnOnce(&mut LeastRows)) {
@@ -60,6 +48,14 @@ impl Groups {
         change(rows);
         self.heap_bytes += rows.heap_bytes();
         self.bounds[group] = self.bounds[group].min(rows.greatest_rank());
+    }
+}
+
+impl Totals for Groups {
+    fn resize(&mut self, count: usize) {
+        self.rows.resize_with(count, LeastRows::default);
+        self.ranked.iter_mut().for_each(|ranked| ranked.resize(count, LeastRanks::NONE));
+        self.bounds.resize(count, i64::MAX);
     }
 
     fn add(
@@ -74,7 +70,7 @@ impl Groups {
             let group = group_of(row);
             if rank > self.bounds[group]
                 || nulls.is_some_and(|nulls| nulls.is_null(row))
-                || filter.is_some_and(|filter| filter.is_null(row) || !filter.value(row))
+                || !passes(filter, row)
             {
                 continue;
             }
@@ -93,13 +89,16 @@ impl Groups {
         Ok(())
     }
 
-    /// The totals of the groups that have these `rows`, and those that are `ranked`.
-    fn totals(&self, rows: Vec<LeastRows>, ranked: Option<&[LeastRanks]>) -> Result<ArrayRef> {
-        let Some(ranked) = ranked else { return written(rows.into_iter().map(Ok)) };
+    fn take(&mut self, groups: EmitTo) -> Result<ArrayRef> {
+        let (rows, _) = (groups.take_needed(&mut self.rows), groups.take_needed(&mut self.bounds));
+        self.heap_bytes -= rows.iter().map(LeastRows::heap_bytes).sum::<usize>();
+        let Some(ranked) = self.ranked.as_mut().map(|ranked| groups.take_needed(ranked)) else {
+            return written(rows.into_iter().map(Ok));
+        };
         let ranks = ranked.iter().flat_map(LeastRanks::counted).map(|(rank, _)| rank).collect_vec();
         let encoded = self.converter.convert_columns(&[values_of(ranks, &self.first)?])?;
         let mut encoded = encoded.iter();
-        written(rows.into_iter().zip(ranked).map(|(mut rows, ranked)| {
+        written(rows.into_iter().zip(&ranked).map(|(mut rows, ranked)| {
             for ((rank, copies), row) in ranked.counted().zip(&mut encoded) {
                 rows.add(row.data(), copies, rank);
             }
@@ -109,8 +108,8 @@ impl Groups {
 
     fn merge(&mut self, totals: &ArrayRef, group_of: impl Fn(usize) -> usize) -> Result<()> {
         for (row, total) in totals.as_binary::<i64>().iter().enumerate() {
-            let other = read(total, usize::MAX)?;
-            self.change(group_of(row), |least| least.merge(&other));
+            let other = read(total)?;
+            self.change(group_of(row), |least| least.merge(other));
         }
         Ok(())
     }
@@ -122,75 +121,13 @@ impl Groups {
     }
 }
 
-impl GroupsAccumulator for Groups {
-    fn update_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        filter: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        self.resize(count);
-        self.add(values, |row| groups[row], filter)
-    }
-
-    fn merge_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        _: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        self.resize(count);
-        self.merge(&values[0], |row| groups[row])
-    }
-
-    fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
-        let (rows, _) =
-            (emit_to.take_needed(&mut self.rows), emit_to.take_needed(&mut self.bounds));
-        let ranked = self.ranked.as_mut().map(|ranked| emit_to.take_needed(ranked));
-        self.heap_bytes -= rows.iter().map(LeastRows::heap_bytes).sum::<usize>();
-        self.totals(rows, ranked.as_deref())
-    }
-
-    fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        Ok(vec![GroupsAccumulator::evaluate(self, emit_to)?])
-    }
-
-    fn size(&self) -> usize {
-        self.bytes()
-    }
-}
-
-impl Accumulator for Groups {
-    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.add(values, |_| 0, None)
-    }
-
-    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        self.merge(&states[0], |_| 0)
-    }
-
-    fn evaluate(&mut self) -> Result<ScalarValue> {
-        ScalarValue::try_from_array(&self.totals(self.rows.clone(), self.ranked.as_deref())?, 0)
-    }
-
-    fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        Ok(vec![Accumulator::evaluate(self)?])
-    }
-
-    fn size(&self) -> usize {
-        self.bytes()
-    }
-}
-
 pub(super) fn converter(columns: &[(DataType, SortOptions)]) -> Result<RowConverter> {
     let field = |(kind, order): &(DataType, _)| SortField::new_with_options(kind.clone(), *order);
     Ok(RowConverter::new(columns.iter().map(field).collect())?)
 }
 
-pub(super) fn read(total: Option<&[u8]>, most: usize) -> Result<LeastRows> {
-    Ok(total.map(|bytes| LeastRows::read(bytes, most)).transpose()?.unwrap_or_default())
+pub(super) fn read(total: Option<&[u8]>) -> Result<LeastRows> {
+    Ok(total.map(LeastRows::read).transpose()?.unwrap_or_default())
 }
 
 pub(super) fn written(totals: impl Iterator<Item = Result<LeastRows>>) -> Result<ArrayRef> {

@@ -3,10 +3,9 @@
 //! Rows are bytes in Arrow's row format. Of 5, 1, 1, 9 with room for two, it keeps 1 twice and 5 once, and
 //! is *cut*: it knows all rows up to 5 and none beyond. Its bytes are part of a view's stored state.
 
-use integer_encoding::VarInt;
 use smallvec::SmallVec;
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, push_varints, take_varints};
 
 pub(super) const MOST_ROWS: usize = 6;
 /// It takes a third row and more only while those before have fewer bytes.
@@ -39,10 +38,6 @@ pub(in crate::view) enum Supply {
 }
 
 impl LeastRows {
-    pub fn least(&self) -> Option<&[u8]> {
-        self.entries.first().map(|entry| &entry.row[..])
-    }
-
     /// Adding a row of a greater rank changes nothing.
     pub fn greatest_rank(&self) -> i64 {
         self.entries.last().filter(|_| self.is_cut).map_or(i64::MAX, |entry| entry.rank)
@@ -69,8 +64,12 @@ impl LeastRows {
         self.is_cut |= other.is_cut;
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        self.add_all(other, 1);
+    pub fn merge(&mut self, other: Self) {
+        if *self == Self::default() {
+            *self = other;
+            return;
+        }
+        self.add_all(&other, 1);
         self.trim();
     }
 
@@ -91,8 +90,9 @@ impl LeastRows {
             Ok(at) => self.entries[at].copies += copies,
             Err(at) if self.is_cut && at == self.entries.len() => {}
             Err(at) => {
-                // Most groups have one row, or many.
-                let room = if self.entries.is_empty() { 1 } else { MOST_ROWS + 1 };
+                // Most groups have one row, or as many as there is room for.
+                let most = MOST_ROWS.min(MOST_BYTES.div_ceil(row.len().max(1)).max(2));
+                let room = if self.entries.is_empty() { 1 } else { most + 1 };
                 self.entries.reserve_exact(room.saturating_sub(self.entries.len()));
                 self.entries.insert(at, Entry { row: SmallVec::from_slice(row), copies, rank });
             }
@@ -112,17 +112,6 @@ impl LeastRows {
         }
     }
 
-    pub fn supply(&self) -> Supply {
-        let bytes: usize = self.entries.iter().map(|entry| entry.row.len()).sum();
-        match self.entries.len() {
-            _ if !self.is_cut => Supply::Ample,
-            0 => Supply::Out,
-            1 => Supply::Low,
-            rows if 2 * rows <= MOST_ROWS && 3 * bytes <= 2 * MOST_BYTES => Supply::Low,
-            _ => Supply::Ample,
-        }
-    }
-
     /// The memory that it points to.
     pub fn heap_bytes(&self) -> usize {
         let spilled = self.entries.iter().filter(|entry| entry.row.spilled());
@@ -137,36 +126,62 @@ impl LeastRows {
         let mut before: &[u8] = &[];
         for Entry { row, copies, .. } in &self.entries {
             let shared = before.iter().zip(row).take_while(|(a, b)| a == b).count();
-            for number in [*copies as usize, shared, row.len() - shared] {
-                let mut digits = [0; 10];
-                let length = number.encode_var(&mut digits);
-                out.extend(&digits[..length]);
-            }
+            push_varints(out, [*copies as usize, shared, row.len() - shared]);
             out.extend(&row[shared..]);
             before = row;
         }
     }
 
-    /// At most the first `most` rows of what [`Self::write`] wrote.
-    pub fn read(bytes: &[u8], most: usize) -> Result<Self> {
-        let read = || {
-            let (is_cut, mut rest) = bytes.split_first()?;
-            let mut entries: Vec<Entry> = Vec::with_capacity(most.min(MOST_ROWS + 1));
-            while !rest.is_empty() && entries.len() < most {
-                let mut number = || {
-                    let (number, length) = usize::decode_var(rest)?;
-                    rest.split_off(..length).map(|_| number)
-                };
-                let (copies, shared, more) = (number()?, number()?, number()?);
-                let before = entries.last().map_or(&[][..], |entry| &entry.row);
-                let mut row = SmallVec::from_slice(before.get(..shared)?);
-                row.extend_from_slice(rest.split_off(..more)?);
-                entries.push(Entry { row, copies: copies as i64, rank: i64::MAX });
-            }
-            Some(Self { entries, is_cut: *is_cut != 0 })
-        };
-        read().ok_or_else(|| Error::bug("a group's least rows are cut short"))
+    pub fn read(bytes: &[u8]) -> Result<Self> {
+        let (is_cut, rows) = written_rows(bytes)?;
+        let mut entries = SmallVec::<[Entry; MOST_ROWS]>::new();
+        for written in rows {
+            let (copies, shared, more) = written?;
+            let before = entries.last().map_or(&[][..], |entry| &entry.row);
+            let mut row = SmallVec::from_slice(before.get(..shared).ok_or_else(cut_short)?);
+            row.extend_from_slice(more);
+            entries.push(Entry { row, copies: copies as i64, rank: i64::MAX });
+        }
+        Ok(Self { entries: entries.into_vec(), is_cut })
     }
+
+    /// The least of the rows that have these `bytes`.
+    pub fn least_in(bytes: &[u8]) -> Result<Option<&[u8]>> {
+        Ok(written_rows(bytes)?.1.next().transpose()?.map(|(_, _, row)| row))
+    }
+
+    pub fn supply_in(bytes: &[u8]) -> Result<Supply> {
+        let (is_cut, mut rows) = written_rows(bytes)?;
+        let (count, bytes) = rows.try_fold((0, 0), |(count, bytes), row| {
+            row.map(|(_, shared, more)| (count + 1, bytes + shared + more.len()))
+        })?;
+        Ok(match count {
+            _ if !is_cut => Supply::Ample,
+            0 => Supply::Out,
+            1 => Supply::Low,
+            _ if 2 * count <= MOST_ROWS && 3 * bytes <= 2 * MOST_BYTES => Supply::Low,
+            _ => Supply::Ample,
+        })
+    }
+}
+
+/// A row's copies, how many bytes it shares with the row before, and its other bytes.
+type WrittenRow<'a> = (usize, usize, &'a [u8]);
+
+/// Whether what [`LeastRows::write`] wrote is cut, and its rows.
+fn written_rows(bytes: &[u8]) -> Result<(bool, impl Iterator<Item = Result<WrittenRow<'_>>>)> {
+    let (is_cut, mut rest) = bytes.split_first().ok_or_else(cut_short)?;
+    let rows = std::iter::from_fn(move || {
+        (!rest.is_empty()).then(|| {
+            let [copies, shared, more] = take_varints(&mut rest).ok_or_else(cut_short)?;
+            Ok((copies, shared, rest.split_off(..more).ok_or_else(cut_short)?))
+        })
+    });
+    Ok((*is_cut != 0, rows))
+}
+
+fn cut_short() -> Error {
+    Error::bug("a group's least rows are cut short")
 }
 
 #[cfg(test)]
@@ -199,7 +214,7 @@ mod tests {
             let (one, other) = rows.split_at(random.random_range(0..=rows.len()));
             let (mut merged, mut bytes) = (of(one), Vec::new());
             of(other).write(&mut bytes);
-            merged.merge(&LeastRows::read(&bytes, usize::MAX).unwrap());
+            merged.merge(LeastRows::read(&bytes).unwrap());
             assert_eq!(merged, whole);
         }
     }
@@ -216,7 +231,9 @@ mod tests {
             known = known.changed(&of(&leaving), &of(&entering));
             let all = of(&rows);
             assert!(all.entries.starts_with(&known.entries) && (known.is_cut || known == all));
-            if known.supply() == Supply::Out {
+            let mut bytes = Vec::new();
+            known.write(&mut bytes);
+            if LeastRows::supply_in(&bytes).unwrap() == Supply::Out {
                 (known, outs) = (all, outs + 1);
             }
         }

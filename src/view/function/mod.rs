@@ -7,6 +7,7 @@ mod least_groups;
 mod least_rows;
 mod ranks;
 mod scalar;
+mod totals;
 
 pub(super) use exact_sum::exact_sum;
 pub(super) use in_order::in_order;

@@ -4,8 +4,8 @@
 //! they wait here and are written together. It is stored data.
 
 use foldhash::HashMap;
-use integer_encoding::VarInt;
 
+use crate::model::{push_varints, take_varints};
 use crate::view::StateEntry;
 
 const MOST_STEPS: usize = 8;
@@ -62,11 +62,7 @@ impl Journal {
         self.0.iter().flat_map(|step| {
             let mut rest = &step[..];
             std::iter::from_fn(move || {
-                let mut number = || {
-                    let (number, length) = usize::decode_var(rest)?;
-                    rest.split_off(..length).map(|_| number)
-                };
-                let (part, key_length, value_length) = (number()?, number()?, number()?);
+                let [part, key_length, value_length] = take_varints(&mut rest)?;
                 let (key, value) = (rest.split_off(..key_length)?, rest.split_off(..value_length)?);
                 Some(((part, key), Some(value).filter(|value| !value.is_empty())))
             })
@@ -86,11 +82,7 @@ impl Journal {
 impl JournalStep {
     pub fn add(&mut self, StateEntry { part, key, value }: &StateEntry) {
         let value = value.as_deref().unwrap_or_default();
-        for number in [*part, key.len(), value.len()] {
-            let mut digits = [0; 10];
-            let length = number.encode_var(&mut digits);
-            self.0.extend(&digits[..length]);
-        }
+        push_varints(&mut self.0, [*part, key.len(), value.len()]);
         self.0.extend(key);
         self.0.extend(value);
     }
