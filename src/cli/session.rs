@@ -41,7 +41,7 @@ pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
 /// A session with the feed's functions and no tables.
 pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionContext> {
     let ctx = SessionContext::new_with_config_rt(config, runtime(args)?);
-    ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
+    ChangesExtension::for_every_query().with_paths(true).with_spilling_joins().register(&ctx)?;
     Ok(ctx)
 }
 

@@ -48,7 +48,10 @@ impl Session {
             }
             let config = if follows { reader_config() } else { SessionConfig::new() };
             let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc()?);
-            ChangesExtension::for_every_query().with_paths(true).register(&ctx)?;
+            ChangesExtension::for_every_query()
+                .with_paths(true)
+                .with_spilling_joins()
+                .register(&ctx)?;
             Ok(Session { ctx: Held::new(ctx), resolver: Held::new(Arc::new(resolver)) })
         })
     }

@@ -25,6 +25,7 @@ mod quirks;
 mod rewrites;
 mod slt;
 mod sources;
+mod spilling_joins;
 mod statistics;
 mod sync;
 mod types;

@@ -1,10 +1,13 @@
 //! A query's cores and memory, and rows that spill to disk when memory is short.
 
+mod batch_memory;
 mod resources;
 mod scatter;
 mod spill;
 
+pub(crate) use batch_memory::compacted;
+pub(super) use batch_memory::memory_of;
 pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
 pub(super) use scatter::Scatter;
 pub(crate) use spill::SpillBuffer;
-pub(super) use spill::{SpillBuffers, memory_of};
+pub(super) use spill::SpillBuffers;

@@ -2,11 +2,13 @@
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
+use arrow::datatypes::DataType;
 use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 
+use super::batch_memory::{compacted, memory_of};
 use super::resources::Resources;
-use super::spill::{SpillBuffer, memory_of};
+use super::spill::SpillBuffer;
 use crate::model::Result;
 
 const MOST_GATHERED_BYTES: usize = 16 << 20;
@@ -66,6 +68,9 @@ impl Scatter {
         let Some(schema) = batches.first().map(RecordBatch::schema) else { return Ok(()) };
         let rows = concat_batches(&schema, &batches)?;
         drop(batches);
+        // Picked views would still point into the text of all rows.
+        let is_view = |kind: &DataType| matches!(kind, DataType::Utf8View | DataType::BinaryView);
+        let has_views = schema.fields().iter().any(|field| is_view(field.data_type()));
         let mut picks = vec![Vec::new(); self.targets.len()];
         for (row, destination) in (0u32..).zip(destinations) {
             picks[destination as usize].push(row);
@@ -76,7 +81,7 @@ impl Scatter {
                     0 => rows.slice(0, picks.len()),
                     _ => take_record_batch(&rows, &UInt32Array::from(picks.to_vec()))?,
                 };
-                target.push(picked).await?;
+                target.push(if has_views { compacted(&picked)? } else { picked }).await?;
             }
         }
         self.reservation.shrink(reserved);

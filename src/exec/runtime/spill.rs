@@ -15,7 +15,6 @@ use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
 use async_stream::try_stream;
-use datafusion::common::utils::memory::get_record_batch_memory_size;
 use datafusion::error::DataFusionError;
 use datafusion::execution::disk_manager::RefCountedTempFile;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -23,18 +22,12 @@ use futures::stream::BoxStream;
 use itertools::Itertools;
 use tokio::sync::Mutex;
 
+use super::batch_memory::memory_of;
 use super::resources::Resources;
 use crate::model::{Error, Result, Sides, blocking};
 
 /// Short batches are joined on reading, up to the batch size or this many bytes.
 const JOINED_BYTES: usize = 1 << 20;
-
-/// The memory that `batch` holds. Read from a spill, all its columns share one buffer, which Arrow
-/// would count for each.
-pub(crate) fn memory_of(batch: &RecordBatch) -> usize {
-    const COLUMN_BYTES: usize = 128;
-    get_record_batch_memory_size(batch) + COLUMN_BYTES * batch.num_columns() + size_of_val(batch)
-}
 
 /// Numbered buffers that spill together. Clones share them.
 #[derive(Clone)]

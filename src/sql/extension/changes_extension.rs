@@ -25,7 +25,7 @@ use crate::sql::placed::{Place, Placed};
 use crate::sql::resolve::IcebergFactory;
 use crate::sql::rule::{
     GroupByViews, KeepDeletes, MarkFilters, MatchApplyOrder, NeedsGrant, OnePlan,
-    ShallowExpressions,
+    ShallowExpressions, SpillingJoins,
 };
 use crate::sql::workaround::{self, Scope};
 use crate::storage::Caches;
@@ -151,6 +151,14 @@ impl ChangesExtension {
                 *value = Arc::new(TableFunction { function, needs_hook: true });
             }
         }
+        self
+    }
+
+    /// Lets the hash joins of every query spill, as those inside a view always do. No codec can send
+    /// such a join, and no rule that is added later knows it.
+    pub fn with_spilling_joins(mut self) -> Self {
+        let rule = Placed { rule: Arc::new(SpillingJoins) as _, place: Place::Last };
+        self.physical_optimizer_rules.push(rule);
         self
     }
 

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
+use arrow::array::RecordBatch;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::DFSchema;
-use datafusion::common::scalar::copy_array_data;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::provider_as_source;
@@ -26,7 +25,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use crate::exec::{ChangesExec, Differ, SpillBuffer};
+use crate::exec::{ChangesExec, Differ, SpillBuffer, compacted, with_spilling_joins};
 use crate::model::{Error, Metrics, Result, Side, Sides, batch_of};
 use crate::view::node;
 
@@ -40,6 +39,7 @@ pub(super) struct Stages {
     pub context: Arc<TaskContext>,
     pub differ: Differ,
     reads: Reads,
+    is_distributed: bool,
 }
 
 /// The rows of a plan that has run.
@@ -57,8 +57,10 @@ impl Stages {
         context: Arc<TaskContext>,
         metrics: Metrics,
         reads: Reads,
+        is_distributed: bool,
     ) -> Self {
-        Self { state, differ: Differ::new(context.clone(), metrics), context, reads }
+        let differ = Differ::new(context.clone(), metrics);
+        Self { state, differ, context, reads, is_distributed }
     }
 
     /// The rows of `plan`, as columns of `schema`.
@@ -76,7 +78,10 @@ impl Stages {
             return Ok(stream::empty().boxed());
         }
         let planner = DefaultPhysicalPlanner::default();
-        let operator = planner.create_physical_plan(&plan, &self.state).await?;
+        let mut operator = planner.create_physical_plan(&plan, &self.state).await?;
+        if !self.is_distributed {
+            operator = with_spilling_joins(operator)?;
+        }
         operator.apply(|node| {
             let mut reads = self.reads.lock();
             if node.is::<ChangesExec>() && !reads.iter().any(|known| Arc::ptr_eq(known, node)) {
@@ -104,8 +109,7 @@ impl Stages {
         while rows.rows() <= most
             && let Some(batch) = batches.try_next().await?
         {
-            let columns = batch.columns().iter().map(compacted).try_collect()?;
-            rows.push(batch_of(schema, columns, batch.num_rows())?).await?;
+            rows.push(compacted(&batch)?).await?;
         }
         Ok(rows)
     }
@@ -207,16 +211,6 @@ pub(super) fn conformed(batch: &RecordBatch, schema: &SchemaRef) -> Result<Recor
         false => cast_with_options(column, field.data_type(), &strict),
     });
     batch_of(schema, columns.try_collect()?, batch.num_rows())
-}
-
-/// An aggregate gives slices of one large batch, and each would count as all of it.
-fn compacted(column: &ArrayRef) -> Result<ArrayRef> {
-    if let Some(views) = column.as_string_view_opt() {
-        return Ok(Arc::new(views.gc()));
-    }
-    let data = column.to_data();
-    let is_slice = column.get_buffer_memory_size() > 2 * data.get_slice_memory_size()? + 1024;
-    Ok(if is_slice { make_array(copy_array_data(&data)) } else { column.clone() })
 }
 
 struct Buffered {

@@ -104,12 +104,14 @@ impl PlannedStep {
     ) -> Result<StepRows> {
         let (view, root) = (&self.view, &*self.view.root);
         let mut state_of_stages = view.state.clone();
-        let mut context = context;
+        let (mut context, mut _step) = (context, None);
         if let Some(cache) = &view.cache {
+            _step = Some(cache.begin_step().await);
             state_of_stages.config_mut().set_extension(cache.clone());
             context = state_of_stages.task_ctx();
         }
-        let stages = Stages::new(state_of_stages, context, metrics, self.reads.clone());
+        let stages =
+            Stages::new(state_of_stages, context, metrics, self.reads.clone(), view.is_distributed);
         let is_rebuilt = matches!(state, State::Rebuilt);
         let stored = match state {
             State::Kept(stored) => Some(tokio::sync::Mutex::new(stored as _)),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use async_stream::try_stream;
@@ -13,6 +14,7 @@ use futures::TryStreamExt;
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use parking_lot::Mutex;
+use tokio::sync::RwLock;
 
 use super::budget::{Budget, Commons};
 use super::disk_rows::KeptRows;
@@ -27,6 +29,8 @@ use crate::storage::Cache;
 use crate::table::ContentFile;
 
 const MOST_BATCH_BYTES: usize = 2 << 20;
+/// A copy goes on at least this often, so that it ends even if the follower never rests.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// A session with this extension keeps what it resolves of one table.
 pub(crate) struct FollowerCache {
@@ -55,6 +59,20 @@ pub(crate) struct Keeper {
     pub key_columns: Vec<NestedFieldRef>,
     pub key: Key,
     pub row_columns: Vec<NestedFieldRef>,
+}
+
+/// Reads a file that is copied.
+#[derive(Clone, Copy)]
+pub(super) struct Copier<'a> {
+    pub reader: &'a FileReader,
+    /// It pauses while this is locked.
+    pub gives_way_to: Option<&'a RwLock<()>>,
+}
+
+impl Keeper {
+    fn copier(&self) -> Copier<'_> {
+        Copier { reader: &self.reader, gives_way_to: None }
+    }
 }
 
 impl FollowerCache {
@@ -113,7 +131,7 @@ impl FollowerCache {
                     *taken[at].lock() = index;
                 }
                 if needs_rows && taken[at].lock().is_some() {
-                    cache.keep_rows(&keeper.reader, &file, keeper.row_columns.clone()).await?;
+                    cache.keep_rows(keeper.copier(), &file, keeper.row_columns.clone()).await?;
                 }
                 Ok(())
             };
@@ -184,7 +202,7 @@ impl FollowerCache {
             index.rows.add(hashes)?;
             index.keys.append(&cache.disk, keys.iter().map(|key| key.data()))
         };
-        let mut index = self.copy(&keeper.reader, file, &keeper.key_columns, index, add).await?;
+        let mut index = self.copy(keeper.copier(), file, &keeper.key_columns, index, add).await?;
         if let Some(index) = &mut index {
             index.rows.finish();
         }
@@ -204,7 +222,7 @@ impl FollowerCache {
 
     pub(super) async fn keep_rows(
         self: &Arc<Self>,
-        reader: &FileReader,
+        copier: Copier<'_>,
         file: &Arc<ContentFile>,
         columns: Vec<NestedFieldRef>,
     ) -> Result<()> {
@@ -217,7 +235,7 @@ impl FollowerCache {
         };
         let cache = self.clone();
         let add = move |rows: &mut KeptRows, batch: &RecordBatch| rows.append(&cache.disk, batch);
-        if let Some(rows) = self.copy(reader, file, &columns, rows, add).await? {
+        if let Some(rows) = self.copy(copier, file, &columns, rows, add).await? {
             self.rows.lock().insert(FileId::of(file), Arc::new(rows));
         }
         Ok(())
@@ -226,15 +244,18 @@ impl FollowerCache {
     /// Adds all rows of `file` to `kept`, unless the cache fails to take them.
     pub(super) async fn copy<T: Send + 'static>(
         &self,
-        reader: &FileReader,
+        copier: Copier<'_>,
         file: &Arc<ContentFile>,
         columns: &[NestedFieldRef],
         mut kept: T,
         add: impl Fn(&mut T, &RecordBatch) -> io::Result<()> + Clone + Send + 'static,
     ) -> Result<Option<T>> {
         let selection = Arc::new(Selection::new(columns.to_vec()));
-        let mut batches = reader.scan(file.clone(), RowSet::all(), selection);
+        let mut batches = copier.reader.scan(file.clone(), RowSet::all(), selection);
         while let Some(batch) = batches.try_next().await? {
+            if let Some(step) = copier.gives_way_to {
+                _ = tokio::time::timeout(LONGEST_PAUSE, step.write()).await;
+            }
             let add = add.clone();
             match blocking(move || Ok(add(&mut kept, &batch).map(|()| kept))).await? {
                 Ok(more) => kept = more,

@@ -17,8 +17,9 @@ use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
+use tokio::sync::{RwLock, RwLockReadGuard};
 
-use super::cache::FollowerCache;
+use super::cache::{Copier, FollowerCache};
 use super::key_index::RowsByHash;
 use crate::exec::compare::encode;
 use crate::exec::source::file_id::FileId;
@@ -43,6 +44,7 @@ pub(crate) struct LookupCache {
     searched: Mutex<HashMap<FileId, Vec<Searched>>>,
     /// One file is copied at a time.
     copying: Arc<tokio::sync::Mutex<()>>,
+    step: Arc<RwLock<()>>,
     hasher: foldhash::quality::RandomState,
 }
 
@@ -66,8 +68,14 @@ pub(in crate::exec::source) struct KeyLookup {
 impl LookupCache {
     /// As [`FollowerCache::new`].
     pub fn new(disk_bytes: u64, context: &TaskContext) -> Self {
-        let (searched, copying, hasher) = Default::default();
-        Self { files: FollowerCache::new(disk_bytes, context).into(), searched, copying, hasher }
+        let (searched, copying, step, hasher) = Default::default();
+        let files = FollowerCache::new(disk_bytes, context).into();
+        Self { files, searched, copying, step, hasher }
+    }
+
+    /// Copies leave the cores to a step while it holds this.
+    pub async fn begin_step(&self) -> RwLockReadGuard<'_, ()> {
+        self.step.read().await
     }
 
     /// Drops what is kept of a file that has left its table.
@@ -100,9 +108,8 @@ fn hashes(hasher: &impl BuildHasher, keys: &ArrayRef) -> Result<Vec<u32>> {
 impl KeyLookup {
     /// That of `query` with the most keys, which is likely to pass the fewest rows.
     pub fn of(query: &Query, cache: Arc<LookupCache>) -> Option<Self> {
-        let lookups = query.filters.filter_option.iter().filter_map(KeySet::of_test);
-        let (keys, name) =
-            lookups.filter(|(keys, _)| !keys.is_hint).max_by_key(|(keys, _)| keys.values.len())?;
+        let lookups = query.filters.row_filters().filter_map(KeySet::of_test);
+        let (keys, name) = lookups.max_by_key(|(keys, _)| keys.values.len())?;
         let column = query.table_columns.iter().find(|column| column.name == name)?.clone();
         let has_same_type = arrow_type(&column.field_type) == *keys.values.data_type();
         has_same_type.then(|| Self { cache, column, keys: keys.clone() })
@@ -177,15 +184,17 @@ impl KeyLookup {
     ) -> impl Future<Output = Result<()>> + use<> {
         let (files, copying) = (self.cache.files.clone(), self.cache.copying.clone());
         let (hasher, key) = (self.cache.hasher.clone(), [self.column.clone()]);
+        let step = self.cache.step.clone();
         async move {
             let _alone = copying.lock().await;
+            let copier = Copier { reader: &reader, gives_way_to: Some(&step) };
             if let Some((index, empty)) = index.zip(files.new_index(&file)) {
                 let add = move |index: &mut RowsByHash, keys: &RecordBatch| {
                     index.add(
                         hashes(&hasher, keys.column(0)).map_err(std::io::Error::other)?.into_iter(),
                     )
                 };
-                if let Some(mut filled) = files.copy(&reader, &file, &key, empty, add).await? {
+                if let Some(mut filled) = files.copy(copier, &file, &key, empty, add).await? {
                     let filled = blocking(move || {
                         filled.finish();
                         Ok(filled)
@@ -199,7 +208,7 @@ impl KeyLookup {
                     .into_iter()
                     .chain(columns)
                     .unique_by(|column| column.id);
-                files.keep_rows(&reader, &file, columns.collect_vec()).await?;
+                files.keep_rows(copier, &file, columns.collect_vec()).await?;
             }
             Ok(())
         }

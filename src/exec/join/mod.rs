@@ -1,0 +1,12 @@
+//! Lets DataFusion's hash joins spill.
+//!
+//! DataFusion still does all the joining. A build side that does not fit is dealt into buckets with
+//! its probe side, and each pair of buckets is joined alone.
+
+mod buckets;
+mod build_side;
+mod operator;
+mod rows;
+mod stand_in;
+
+pub(crate) use operator::with_spilling_joins;
