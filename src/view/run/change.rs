@@ -11,17 +11,17 @@ use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use datafusion::common::JoinType;
 use datafusion::execution::TaskContext;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, ident};
 use futures::TryStreamExt;
 use futures::future::{BoxFuture, try_join, try_join_all};
 
 use super::derivation::{Change, Derivation, both, count};
 use super::lookup::{Lookup, lookups_of};
 use super::rows::{applied, matches_in};
-use super::stages::{Held, no_rows, union};
+use super::stages::{Held, is_empty, no_rows, union};
 use crate::model::{ChangeType, Dialect, Result, Side, Sides, batch_of};
 use crate::view::deep::deep_future;
-use crate::view::node::{Join, Name, Node, Op, Scan};
+use crate::view::node::{Join, Name, Node, Op, Scan, filter, kept, project};
 
 impl Derivation<'_> {
     /// `is_read_whole` says that an operator above will want all of its new rows if it changes.
@@ -161,17 +161,64 @@ impl Derivation<'_> {
         let left = unchanged(0, if join.kind == JoinType::Full { &[0, 1] } else { &[1] });
         let (left, right) =
             try_join(left, unchanged(1, if is_inner { &[0] } else { &[0, 1] })).await?;
-        let on = |side| {
-            let all_right = with_change(&right, &changes[1], side)?;
-            if !is_inner {
-                return applied(node, vec![with_change(&left, &changes[0], side)?, all_right]);
-            }
-            union([
-                applied(node, vec![changes[0][side].plan.clone(), all_right])?,
-                applied(node, vec![left.clone(), changes[1][side].plan.clone()])?,
-            ])
+        let on = |side| match join.kind {
+            JoinType::Full => applied(
+                node,
+                vec![
+                    with_change(&left, &changes[0], side)?,
+                    with_change(&right, &changes[1], side)?,
+                ],
+            ),
+            _ => applied(
+                node,
+                vec![changes[0][side].plan.clone(), with_change(&right, &changes[1], side)?],
+            ),
         };
-        Sides::try_from_fn(on).map(Change::Planned)
+        if join.kind == JoinType::Full || is_empty(&left) {
+            return Sides::try_from_fn(on).map(Change::Planned);
+        }
+        let of_unchanged_left =
+            self.changed_matches(node, join, [&left, &right], &changes[1]).await?;
+        Sides::try_from_fn(|side| union([on(side)?, of_unchanged_left[side].clone()]))
+            .map(Change::Planned)
+    }
+
+    /// What the `change` of a join's right side does to unchanged left rows, given the unchanged
+    /// rows of both sides. A pair of those is on both sides of the step, and so is never made.
+    async fn changed_matches(
+        &self,
+        node: &Node,
+        join: &Join,
+        [left, right]: [&LogicalPlan; 2],
+        change: &Sides<Held>,
+    ) -> Result<Sides<LogicalPlan>> {
+        let joined = |left: &LogicalPlan, right| applied(node, vec![left.clone(), right]);
+        if join.is_null_aware {
+            return Sides::try_from_fn(|side| joined(left, with_change(right, change, side)?));
+        }
+        if join.kind == JoinType::Inner || is_empty(right) {
+            return Sides::try_from_fn(|side| joined(left, change[side].plan.clone()));
+        }
+        // Only a row without an unchanged match can lose its last one, or gain its first.
+        let marking = Join { kind: JoinType::LeftMark, ..join.clone() };
+        let marked = marking.over(left.clone(), right.clone())?;
+        let mark = Arc::new(Field::new(&join.mark, DataType::Boolean, true));
+        let fields = node.inputs[0].schema.fields().iter().cloned().chain([mark]);
+        let marked =
+            self.stages.hold(marked, &Schema::new(fields.collect::<Fields>()).into()).await?;
+        let rows =
+            |test| project(filter(marked.plan.clone(), test)?, node.inputs[0].names().map(kept));
+        let (matched, lonely) = (rows(ident(&join.mark))?, rows(!ident(&join.mark))?);
+        let inner = Join { kind: JoinType::Inner, ..join.clone() };
+        Sides::try_from_fn(|side| {
+            let of_lonely = joined(&lonely, change[side].plan.clone())?;
+            match join.kind {
+                JoinType::Left => {
+                    union([of_lonely, inner.over(matched.clone(), change[side].plan.clone())?])
+                }
+                _ => Ok(of_lonely),
+            }
+        })
     }
 }
 
