@@ -18,6 +18,7 @@ use itertools::Itertools;
 use uuid::Uuid;
 
 use super::constants::entry_fields;
+use super::packed_text::is_packed;
 use super::variant::canonical_variants;
 
 /// Timestamps of any range, as ORC's decoder gives them.
@@ -246,6 +247,7 @@ impl Conversion {
             }
             (Conversion::Variant, _) => Arc::new(canonical_variants(array.as_struct())?),
             (Conversion::Null, _) => new_null_array(to, array.len()),
+            _ if is_packed(array) => array.clone(),
             _ => with_one_nan(promote(array, to)?),
         })
     }

@@ -11,6 +11,7 @@ mod field_ids;
 mod matching;
 #[cfg(feature = "orc")]
 mod orc;
+mod packed_text;
 mod parquet;
 mod position_deletes;
 mod reader;
@@ -21,6 +22,7 @@ mod selection;
 mod stored;
 mod variant;
 
+pub(crate) use packed_text::unpacked;
 pub(crate) use parquet::SharedValues;
 pub(crate) use reader::FileReader;
 pub(crate) use reserved::{position_field, row_id_field};

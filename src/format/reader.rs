@@ -13,11 +13,12 @@ use itertools::Itertools;
 use super::avro;
 #[cfg(feature = "orc")]
 use super::orc;
+use super::packed_text::batch_with;
 use super::parquet::{self, SharedValues};
 use super::row_set::RowSet;
 use super::scan::{Batches, Decoding, Scan, StoredRows};
 use super::selection::Selection;
-use crate::model::{Result, Side, Sides, batch_of};
+use crate::model::{Result, Side, Sides};
 use crate::storage::Files;
 use crate::table::{ContentFile, FileFormat, Layouts};
 
@@ -93,7 +94,7 @@ impl FileReader {
                 let columns = columns.map(|(source, field)| source.build(&stored, count, &positions, field.data_type()));
                 let columns = columns.try_collect().map_err(|error| scan.misfit(error))?;
                 drop(stored);
-                yield batch_of(&scan.selection.schema, columns, count)?;
+                yield batch_with(&scan.selection.schema, columns, count)?;
             }
         })
     }

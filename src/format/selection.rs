@@ -16,6 +16,8 @@ pub(crate) struct Selection {
     pub(super) test: PruningPredicate,
     /// Those of `fields` that `test` reads.
     pub(super) tested: Vec<NestedFieldRef>,
+    /// The ids of the text fields that may come packed.
+    pub(super) packed: Vec<i32>,
 }
 
 impl Selection {
@@ -25,6 +27,7 @@ impl Selection {
             fields,
             test: PruningPredicate::ALWAYS,
             tested: vec![],
+            packed: vec![],
         }
     }
 
@@ -33,6 +36,16 @@ impl Selection {
         let fields =
             self.schema.fields().iter().map(|field| viewed_if(field, is_chosen(field.name())));
         self.schema = Arc::new(Schema::new(fields.collect::<Fields>()));
+        self
+    }
+
+    /// Lets the string columns that `is_chosen` picks come in a dictionary, from a file that has a small one.
+    pub fn with_packed_text(mut self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let fields = self.fields.iter().zip(self.schema.fields());
+        let chosen = fields.filter(|(field, arrow)| {
+            *arrow.data_type() == DataType::Utf8 && is_chosen(&field.name)
+        });
+        self.packed = chosen.map(|(field, _)| field.id).collect();
         self
     }
 

@@ -1,22 +1,16 @@
-//! The `filter` option and `WHERE` conjuncts, and applying them to rows.
+//! The `filter` option and `WHERE` conjuncts.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::{cast, filter_record_batch};
-use arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::common::Column;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::Expr;
-use datafusion::logical_expr::execution_props::ExecutionProps;
-use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::deleted_row::name_of;
 use super::expressions::field_path;
-use crate::model::{Error, Keep, Label, Output, Result, Shape, Side, batch_of};
+use super::key_set::KeySet;
+use crate::model::{Keep, Label, Output, Shape, Side};
 
 /// How a conjunct treats a delete for which it is NULL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +45,14 @@ pub(crate) struct Filters {
     pub conjuncts: Vec<Conjunct>,
 }
 
+impl Filters {
+    /// Those of `filter_option` that judge each row. The others only let files and pages be skipped.
+    pub fn row_filters(&self) -> impl Iterator<Item = &Expr> {
+        let is_hint = |expr: &Expr| KeySet::of_test(expr).is_some_and(|(keys, _)| keys.is_hint);
+        self.filter_option.iter().filter(move |expr| !is_hint(expr))
+    }
+}
+
 /// The names of the columns that `expr` reads.
 pub(crate) fn column_names(expr: &Expr) -> Vec<&str> {
     expr.column_refs().into_iter().map(|column| column.name.as_str()).sorted().collect()
@@ -81,56 +83,4 @@ pub(crate) fn deleted_fields(expr: &Expr, output: &Output) -> Vec<i32> {
     });
     // The walk cannot fail. If it did, reading every column would keep every key-only delete.
     walk.map_or_else(|_| output.columns.iter().map(|field| field.id).collect(), |_| ids)
-}
-
-/// An expression that is ready to run on any batch that has its columns.
-#[derive(Clone, Debug)]
-pub(crate) struct Predicate {
-    physical: Arc<dyn PhysicalExpr>,
-    inputs: SchemaRef,
-}
-
-impl Predicate {
-    /// `schema` holds the columns of `expr`.
-    pub fn compile(expr: &Expr, schema: &Schema, props: &ExecutionProps) -> Result<Self> {
-        let fields: Vec<_> = column_names(expr)
-            .into_iter()
-            .map(|name| schema.field_with_name(name).cloned())
-            .try_collect()?;
-        let inputs = Arc::new(Schema::new(fields));
-        Ok(Self {
-            physical: create_physical_expr(expr, &DFSchema::try_from(inputs.clone())?, props)?,
-            inputs,
-        })
-    }
-
-    pub fn reads(&self, column: &str) -> bool {
-        self.inputs.column_with_name(column).is_some()
-    }
-
-    /// True, false or NULL for each row.
-    pub fn verdicts(&self, batch: &RecordBatch) -> Result<BooleanArray> {
-        let columns =
-            self.inputs.fields().iter().map(|field| batch.column_by_name(field.name()).cloned());
-        let columns = columns
-            .collect::<Option<_>>()
-            .ok_or_else(|| Error::bug("a filter's column was not read"))?;
-        let verdicts =
-            self.physical.evaluate(&batch_of(&self.inputs, columns, batch.num_rows())?)?;
-        Ok(cast(&verdicts.into_array(batch.num_rows())?, &DataType::Boolean)?.as_boolean().clone())
-    }
-
-    pub fn filter(&self, batch: &RecordBatch, keep: Keep) -> Result<RecordBatch> {
-        Ok(filter_record_batch(batch, &kept(&self.verdicts(batch)?, keep))?)
-    }
-}
-
-/// The rows that `verdicts` keep.
-pub(crate) fn kept(verdicts: &BooleanArray, keep: Keep) -> BooleanArray {
-    let kept = match (verdicts.nulls(), keep) {
-        (None, _) => verdicts.values().clone(),
-        (Some(nulls), Keep::IfTrue) => verdicts.values() & nulls.inner(),
-        (Some(nulls), Keep::UnlessFalse) => verdicts.values() | &!nulls.inner(),
-    };
-    BooleanArray::new(kept, None)
 }

@@ -9,6 +9,7 @@ mod filters;
 mod history;
 mod key_set;
 mod limits;
+mod predicate;
 mod pushdown;
 mod query;
 mod relative_time;
@@ -27,9 +28,10 @@ pub(crate) use expressions::{
 };
 #[cfg(feature = "proto")]
 pub(crate) use filters::Filters;
-pub(crate) use filters::{Conjunct, Predicate, Rule, column_names, deleted_fields, kept};
+pub(crate) use filters::{Conjunct, Rule, column_names, deleted_fields};
 pub(crate) use key_set::KeySet;
 pub(crate) use limits::{ChainPlanner, make_shallow, parse_within_limits, parser_dialect, shallow};
+pub(crate) use predicate::{Predicate, kept};
 pub(crate) use pushdown::{Pushdown, cannot_fail};
 pub(crate) use query::Query;
 pub(crate) use timestamps::{all_in_microseconds, has_far_time, in_microseconds};

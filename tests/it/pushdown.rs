@@ -1,9 +1,12 @@
 //! Select lists, filters, limits and options cut what is read, by the scan's own metrics.
 
 use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::datatypes::DataType;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{col, lit};
 use futures::StreamExt;
@@ -327,6 +330,11 @@ async fn text_that_is_only_grouped_by_is_read_as_views() {
     let ctx = session_with(config().with_target_partitions(2), RuntimeEnvBuilder::new());
     for (rest, is_viewed, expected) in [
         ("count(*) FROM $f", true, ["NO 20001", "NULL 3", "SE 20002"]),
+        (
+            "sum(amount * 0 + 1) + min(amount * 0 + 1) - 1 FROM $f",
+            true,
+            ["NO 20001", "NULL 3", "SE 20002"],
+        ),
         ("count(country) FROM $f", false, ["NO 20001", "NULL 0", "SE 20002"]),
         ("count(*) FROM $f WHERE country IS NULL OR id < 2", false, ["NO 2", "NULL 3", "SE 2"]),
     ] {
@@ -335,6 +343,47 @@ async fn text_that_is_only_grouped_by_is_read_as_views() {
         assert_eq!(found.rows(), expected);
         assert_eq!(found.batches[0].column(0).data_type(), &DataType::Utf8);
         assert_eq!(found.explain().contains("CAST(country"), is_viewed, "{}", found.explain());
+    }
+}
+
+#[tokio::test]
+async fn a_filter_on_text_judges_the_values_of_its_dictionary() {
+    let mut table = TestTable::new(2, orders());
+    let country = "CASE i % 100 WHEN 0 THEN NULL WHEN 1 THEN 'junk' ELSE CAST(i % 50 AS text) END";
+    table.append(&table.generate(0..20_000, &["i", "i || repeat('n', 60)", country, "1"]));
+    table.commit(|commit| commit.delete(Mode::MergeOnRead, "country = 'junk'"));
+    let (ctx, judged) = (session(), Arc::new(AtomicUsize::new(0)));
+    let counter = judged.clone();
+    let seen = move |arguments: &[ColumnarValue]| {
+        counter.fetch_add(arguments[0].to_array(1)?.len(), Ordering::Relaxed);
+        Ok(arguments[0].clone())
+    };
+    let text = DataType::Utf8;
+    ctx.register_udf(create_udf(
+        "seen",
+        vec![text.clone()],
+        text,
+        Volatility::Immutable,
+        Arc::new(seen),
+    ));
+    let path = table.path();
+    for (test, rows, most_judged) in [
+        ("seen(country) = '7'", 400, 1_000),
+        ("seen(country) IS NULL", 200, 1_000),
+        ("seen(country) <> '7'", 19_200, usize::MAX),
+        // Only deleted rows have the value that cannot be cast.
+        ("CAST(country AS int) = 7", 400, 0),
+    ] {
+        let option = format!(
+            "changes('{path}', NULL, net => true, filter => '{}')",
+            test.replace('\'', "''")
+        );
+        for feed in [option, format!("changes('{path}', NULL, net => true) WHERE {test}")] {
+            judged.store(0, Ordering::Relaxed);
+            let found = run(&ctx, &format!("SELECT * FROM {feed}")).await;
+            assert_eq!(found.row_count(), rows, "{feed}");
+            assert!(judged.load(Ordering::Relaxed) <= most_judged, "{feed}: {judged:?}");
+        }
     }
 }
 

@@ -91,7 +91,7 @@ impl ChangesExec {
     pub fn with_views(&self, columns: &[usize]) -> Result<Option<Self>> {
         let Query { output, projection, filters, .. } = &self.spec.query;
         let conjuncts = filters.conjuncts.iter().map(|conjunct| &conjunct.expr);
-        let filtered = conjuncts.chain(&filters.filter_option).flat_map(column_names).collect_vec();
+        let filtered = conjuncts.chain(filters.row_filters()).flat_map(column_names).collect_vec();
         let schema = self.schema();
         let of_table = columns.iter().filter(|at| projection[**at] < output.table_columns().len());
         let viewed = of_table.map(|at| schema.field(*at)).filter(|field| {

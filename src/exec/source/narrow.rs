@@ -13,7 +13,7 @@ use itertools::Itertools;
 use roaring::RoaringBitmap;
 
 use super::positions::{bitmap_of, take_positions};
-use crate::format::{Batches, FileReader, RowSet, Selection, position_field};
+use crate::format::{Batches, FileReader, RowSet, Selection, position_field, unpacked};
 use crate::model::{Error, Keep, Result, batch_of};
 use crate::request::Predicate;
 use crate::storage::Files;
@@ -42,6 +42,15 @@ struct Narrowed {
     values: Option<Vec<RecordBatch>>,
 }
 
+/// `selection`, with the text that one of `filters` reads alone in its dictionary, which is soon judged.
+pub(super) fn with_judged_text_packed(
+    selection: Selection,
+    filters: &[(Predicate, Keep)],
+) -> Arc<Selection> {
+    let is_judged = |name: &str| filters.iter().any(|(filter, _)| filter.reads_only(name));
+    Arc::new(selection.with_packed_text(is_judged))
+}
+
 impl Narrowing {
     /// `None` unless `filters` leave most columns of `selection` unread.
     pub fn new(selection: &Selection, filters: Vec<(Predicate, Keep)>) -> Option<Self> {
@@ -53,7 +62,8 @@ impl Narrowing {
         }
         fields.push(position_field());
         let is_read = selection.fields.iter().map(|field| is_read(&field.name)).collect();
-        Some(Self { selection: Arc::new(selection.with_test_on(fields)), filters, is_read })
+        let selection = with_judged_text_packed(selection.with_test_on(fields), &filters);
+        Some(Self { selection, filters, is_read })
     }
 
     /// Only Parquet skips the values of single rows.
@@ -131,6 +141,7 @@ impl Narrowing {
                 return Ok(Narrowed { rows: &rows - &RowSet::Only(failed), values: None });
             }
             if batch.num_rows() > 0 {
+                let batch = unpacked(batch)?;
                 room = room.and_then(|room| room.checked_sub(batch.get_array_memory_size() as u64));
                 values.extend(room.map(|_| batch));
             }

@@ -6,8 +6,8 @@ use arrow::array::RecordBatch;
 use iceberg::spec::NestedFieldRef;
 use itertools::Itertools;
 
-use super::narrow::Narrowing;
-use crate::format::{Selection, position_field};
+use super::narrow::{Narrowing, with_judged_text_packed};
+use crate::format::{Selection, position_field, unpacked};
 use crate::model::{Keep, Result, Side, arrow_schema};
 use crate::request::{Predicate, Query, cannot_fail, column_names};
 
@@ -45,14 +45,14 @@ impl ReadSpec {
         };
         fields.extend(last);
         let kept = (0..fields.len()).collect();
-        let watched = query.filters.filter_option.iter().flat_map(column_names).collect_vec();
+        let watched = query.filters.row_filters().flat_map(column_names).collect_vec();
         let is_missing =
             |column: &&NestedFieldRef| watched.contains(&&*column.name) && !fields.contains(column);
         fields.extend(query.table_columns.iter().filter(is_missing).cloned().collect_vec());
 
         let schema = arrow_schema(&fields);
         let compile = |expr, keep| Ok((Predicate::compile(expr, &schema, &query.props)?, keep));
-        let filter_option = query.filters.filter_option.iter();
+        let filter_option = query.filters.row_filters();
         let mut predicates: Vec<_> =
             filter_option.map(|expr| compile(expr, Keep::IfTrue)).collect::<Result<_>>()?;
         let selection = Selection::new(fields).with_test(test);
@@ -89,10 +89,22 @@ impl ReadSpec {
         Self { selection: Arc::new(selection), ..self }
     }
 
+    /// Its selection, for a reader whose batches go straight to [`Self::apply`].
+    pub fn packed_selection(&self) -> Arc<Selection> {
+        if self.predicates.is_empty() {
+            return self.selection.clone();
+        }
+        with_judged_text_packed(Selection::clone(&self.selection), &self.predicates)
+    }
+
     pub fn apply(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
         for (predicate, keep) in &self.predicates {
             batch = predicate.filter(&batch, *keep)?;
         }
-        Ok(if self.kept.len() < batch.num_columns() { batch.project(&self.kept)? } else { batch })
+        unpacked(if self.kept.len() < batch.num_columns() {
+            batch.project(&self.kept)?
+        } else {
+            batch
+        })
     }
 }

@@ -116,9 +116,9 @@ impl RowSource {
                 Some(narrowing)
                     if !self.resources.may_stop_early && Narrowing::suits(&file, &rows) =>
                 {
-                    narrowing.scan(&self.reader, file, rows, selection)
+                    narrowing.scan(&self.reader, file, rows, spec.packed_selection())
                 }
-                _ => self.reader.scan(file, rows, selection),
+                _ => self.reader.scan(file, rows, spec.packed_selection()),
             },
         };
         self.timed(batches).map(move |batch| spec.apply(batch?)).boxed()

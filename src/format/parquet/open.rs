@@ -8,7 +8,8 @@ use itertools::Itertools;
 use parquet::arrow::{
     FieldLevels, ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema,
 };
-use parquet::basic::Type as Physical;
+use parquet::basic::{Encoding, Type as Physical};
+use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::SchemaDescriptor;
 use roaring::RoaringBitmap;
 
@@ -16,6 +17,7 @@ use super::bloom;
 use super::decode::decode;
 use super::footer::ParquetFile;
 use super::statistics::Pruner;
+use crate::format::packed_text::packed_if;
 use crate::format::row_set::RowSet;
 use crate::format::scan::{Binding, OpenFile, Scan};
 use crate::format::selection::{Selection, viewed_if};
@@ -91,12 +93,28 @@ fn columns(file: &ParquetFile, binding: &Binding, selection: &Selection) -> Resu
     let viewed = selection.viewed_ids();
     let wanted = binding.stored.iter().map(|field| {
         let is_viewed = field.id.is_some_and(|id| viewed.contains(&id));
-        viewed_if(&with_int96_units(field, schema, &nanos), is_viewed)
+        let is_packed = field.id.is_some_and(|id| selection.packed.contains(&id))
+            && has_small_dictionaries(file, field);
+        packed_if(&viewed_if(&with_int96_units(field, schema, &nanos), is_viewed), is_packed)
     });
     let wanted: Fields = wanted.collect();
     let is_usual = wanted.iter().eq(binding.stored.iter().map(|stored| &stored.field));
     let leaves = ProjectionMask::leaves(schema, binding.leaves.iter().copied());
     file.decode(|| parquet_to_arrow_field_levels(schema, leaves, (!is_usual).then_some(&wanted)))
+}
+
+/// Whether the footer says so of all pages of `field`. If that is wrong, decoding is only slower.
+fn has_small_dictionaries(file: &ParquetFile, field: &StoredField) -> bool {
+    const MOST_STORED_BYTES: i64 = 16 << 10;
+    let is_small = |chunk: &ColumnChunkMetaData| {
+        let bytes = chunk.dictionary_page_offset().map(|start| chunk.data_page_offset() - start);
+        bytes.is_some_and(|bytes| bytes <= MOST_STORED_BYTES)
+            && chunk.page_encoding_stats_mask().is_some_and(|pages| {
+                pages.is_only(Encoding::RLE_DICTIONARY) || pages.is_only(Encoding::PLAIN_DICTIONARY)
+            })
+    };
+    let mut groups = file.metadata.row_groups().iter();
+    groups.all(|group| group.columns().get(field.leaves.start).is_some_and(is_small))
 }
 
 /// `stored` with each INT96 leaf in microseconds, unless `nanos` has its id. As

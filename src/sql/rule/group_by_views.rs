@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
-use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::{Column, cast};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
@@ -16,7 +16,7 @@ use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, InputOrderMode, Partitioning};
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 
 use crate::exec::ChangesExec;
 
@@ -72,20 +72,36 @@ fn regroup(aggregate: &AggregateExec) -> Result<Option<Plan>> {
 
 /// The input columns that are keys as they stand, and that nothing else reads.
 fn bare_keys(aggregate: &AggregateExec) -> Vec<usize> {
-    let index = |key: &Arc<dyn PhysicalExpr>| key.downcast_ref().map(Column::index);
-    let keys = aggregate.group_expr().input_exprs();
-    let others = keys.iter().filter(|key| index(key).is_none()).cloned();
-    let others = others
-        .chain(aggregate.aggr_expr().iter().flat_map(|function| function.expressions()))
-        .chain(aggregate.filter_expr().iter().flatten().cloned());
-    let read = others.flat_map(|expr| collect_columns(&expr)).map(|at| at.index()).collect_vec();
-    keys.iter().filter_map(index).filter(|at| !read.contains(at)).collect()
+    let arguments = aggregate.aggr_expr().iter().flat_map(|function| function.expressions());
+    let others = arguments.chain(aggregate.filter_expr().iter().flatten().cloned());
+    bare_columns(aggregate.group_expr().input_exprs(), others.collect())
 }
 
-/// `plan` with views in some of `columns`, if it hands on a feed's batches as they are.
+/// The columns that stand alone among `exprs`, and that neither the rest of those nor `others` read.
+fn bare_columns(exprs: Vec<PhysicalExprRef>, others: Vec<PhysicalExprRef>) -> Vec<usize> {
+    let index = |expr: &PhysicalExprRef| expr.downcast_ref().map(Column::index);
+    let others = exprs.iter().filter(|expr| index(expr).is_none()).chain(&others);
+    let read = others.flat_map(collect_columns).map(|column| column.index()).collect_vec();
+    exprs.iter().filter_map(index).filter(|at| !read.contains(at)).collect()
+}
+
+/// `plan` with views in some of `columns`, if it hands those on from a feed as they are.
 fn with_views(plan: &Plan, columns: &[usize]) -> Result<Option<Plan>> {
     if let Some(feed) = plan.downcast_ref::<ChangesExec>() {
         return Ok(feed.with_views(columns)?.map(|feed| Arc::new(feed) as _));
+    }
+    if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
+        let (passed, others): (Vec<_>, Vec<_>) =
+            (0..).zip(projection.expr()).partition_map(|(at, column)| {
+                match columns.contains(&at) {
+                    true => Either::Left(column.expr.clone()),
+                    false => Either::Right(column.expr.clone()),
+                }
+            });
+        let Some(input) = with_views(projection.input(), &bare_columns(passed, others))? else {
+            return Ok(None);
+        };
+        return Ok(Some(Arc::new(ProjectionExec::try_new(projection.expr().to_vec(), input)?)));
     }
     let deals_out = plan
         .downcast_ref::<RepartitionExec>()
