@@ -27,6 +27,8 @@
 //! - [`ChangeFeed`] streams it in apply order, with a [`Cursor`] after each step.
 //! - [`DeltaPlan`] says what a feed will read.
 
+#![forbid(unsafe_code)]
+
 // The command names the library as any other program does.
 #[cfg(feature = "command")]
 extern crate self as datafusion_iceberg_changes;
@@ -55,7 +57,7 @@ pub use catalog::{CatalogRef, ExternalTable, TableLocation, TablePattern, TableS
 #[cfg(feature = "lake-catalog")]
 pub use catalog::{LakeCatalog, TableResolver};
 #[cfg(feature = "command")]
-pub use cli::run_command;
+pub use cli::{run_command, run_command_with};
 pub use feed::{
     AcceptSchema, ChangeFeed, Cursor, CursorFile, FeedEvent, FeedStep, Lag, ReplicaFeed,
     StoredCursor, TableCursor, ViewCursor,

@@ -1,10 +1,11 @@
 //! The `iceberg-changes` binary.
 
+mod allocator;
+
 use std::process::ExitCode;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+use datafusion_iceberg_changes::run_command_with;
 
 fn main() -> ExitCode {
-    ExitCode::from(datafusion_iceberg_changes::run_command(std::env::args_os()))
+    ExitCode::from(run_command_with(std::env::args_os(), allocator::return_freed_memory_soon))
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 
-use crate::cli::args::{DiffArgs, LogArgs, ReadArgs, ShowArgs, SqlArgs};
+use crate::cli::args::{DiffArgs, LogArgs, ReadArgs, SessionArgs, ShowArgs, SqlArgs};
 use crate::cli::logging::LogFormat;
 use crate::cli::sync_args::{StatusArgs, SyncArgs};
 
@@ -134,4 +134,22 @@ pub enum Command {
     /// Join a Ballista cluster, and run its tasks
     #[cfg(feature = "ballista")]
     Executor(crate::cli::cluster::ExecutorArgs),
+}
+
+impl Command {
+    pub fn session(&self) -> &SessionArgs {
+        match self {
+            Command::Sql { args, .. } => &args.session,
+            Command::Read(args) => &args.session,
+            Command::Sync(args) => &args.session,
+            Command::Status(args) => &args.session,
+            Command::Log(args) => &args.session,
+            Command::Show(args) => &args.session,
+            Command::Diff(args) => &args.session,
+            #[cfg(feature = "ballista")]
+            Command::Scheduler(args) => &args.session,
+            #[cfg(feature = "ballista")]
+            Command::Executor(args) => &args.session,
+        }
+    }
 }

@@ -37,7 +37,16 @@ use failure::{Failure, Result};
 ///
 /// This is a program's whole `main`: it takes over logging, signals and panics, and may exit.
 pub fn run_command(args: impl IntoIterator<Item = OsString>) -> u8 {
+    run_command_with(args, || {})
+}
+
+/// As [`run_command`]. If memory is limited, it calls `when_short` before it starts a thread, so that
+/// the program can tell its allocator to hoard less.
+pub fn run_command_with(args: impl IntoIterator<Item = OsString>, when_short: impl FnOnce()) -> u8 {
     let cli = Cli::parse_discreetly(args.into_iter().collect());
+    if session::is_memory_short(cli.command.session()) {
+        when_short();
+    }
     logging::log_to_stderr(cli.log_format.unwrap_or_default(), cli.logs_steps());
     // The library turns a decoder's panic on a corrupt file into an error, which is printed once.
     std::panic::set_hook(Box::new(|panic| {

@@ -68,6 +68,11 @@ pub fn resolver(args: &SessionArgs) -> Result<TableResolver> {
     Ok(resolver)
 }
 
+/// Whether the user has set a limit, or the default one is small.
+pub fn is_memory_short(args: &SessionArgs) -> bool {
+    args.memory_limit.is_some() || default_memory_limit().is_some_and(|limit| limit < 1 << 30)
+}
+
 /// The command's default limit for its memory pool: half of what the process may have.
 /// The rest is for what the pool does not count.
 pub fn default_memory_limit() -> Option<usize> {

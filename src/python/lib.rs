@@ -3,6 +3,9 @@
 //! Arguments arrive checked and in one form, and rows leave by Arrow's C stream interface.
 //! `iceberg_changes/_native.pyi` gives the Python types.
 
+#[cfg(all(target_os = "linux", feature = "mimalloc"))]
+#[path = "../allocator.rs"]
+mod allocator;
 mod debezium;
 mod diff;
 mod engine;
@@ -24,14 +27,14 @@ use std::io::Write;
 
 use pyo3::prelude::*;
 
-#[cfg(all(target_os = "linux", feature = "mimalloc"))]
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Runs the `iceberg-changes` command, and returns its exit code.
 #[pyfunction]
 fn run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    let code = py.detach(|| datafusion_iceberg_changes::run_command(args));
+    let when_short = || {
+        #[cfg(all(target_os = "linux", feature = "mimalloc"))]
+        allocator::return_freed_memory_soon();
+    };
+    let code = py.detach(|| datafusion_iceberg_changes::run_command_with(args, when_short));
     // Python's exit does not flush Rust's buffer.
     std::io::stdout().flush().ok();
     code
