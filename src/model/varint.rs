@@ -17,7 +17,10 @@ pub(crate) fn take_varints<const N: usize>(bytes: &mut &[u8]) -> Option<[usize; 
     let mut numbers = [0; N];
     for number in &mut numbers {
         let length;
-        (*number, length) = usize::decode_var(bytes)?;
+        (*number, length) = match bytes.first()? {
+            small @ ..0x80 => (usize::from(*small), 1),
+            _ => usize::decode_var(bytes)?,
+        };
         bytes.split_off(..length)?;
     }
     Some(numbers)

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
@@ -16,7 +16,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, InListExpr};
 use itertools::Itertools;
 
-use crate::model::Value;
+use crate::model::{Error, Value};
 
 /// A test of one column that statistics can judge.
 #[derive(Clone, Debug)]
@@ -27,26 +27,31 @@ pub(crate) struct KeySet {
     pub is_hint: bool,
     /// `values` in order, if a table's column can have their type.
     pub(super) literals: Option<Arc<[Value]>>,
-    test: Arc<InListExpr>,
-    bitmap: Option<Arc<Bitmap>>,
-    schema: SchemaRef,
+    test: Arc<Test>,
+}
+
+#[derive(Debug)]
+enum Test {
+    Bitmap(Bitmap),
+    /// Of the one column of this schema.
+    List(InListExpr, SchemaRef),
 }
 
 impl KeySet {
     pub fn new(values: ArrayRef) -> Result<Self> {
-        let schema =
-            Arc::new(Schema::new([Arc::new(Field::new("key", values.data_type().clone(), true))]));
-        let test = InListExpr::try_new_from_array(
-            Arc::new(Column::new("key", 0)),
-            values.clone(),
-            false,
-            &schema,
-        )?;
+        let test = match Bitmap::of(&values) {
+            Some(bitmap) => Test::Bitmap(bitmap),
+            None => {
+                let schema = Schema::new(vec![Field::new("key", values.data_type().clone(), true)]);
+                let key = Arc::new(Column::new("key", 0));
+                let list = InListExpr::try_new_from_array(key, values.clone(), false, &schema)?;
+                Test::List(list, schema.into())
+            }
+        };
         let literal = |row| Value::from_scalar(&ScalarValue::try_from_array(&values, row).ok()?);
         let literals = (0..values.len()).map(literal).collect::<Option<Vec<_>>>();
         let literals = literals.map(|literals| literals.into_iter().sorted_unstable().collect());
-        let bitmap = Bitmap::of(&values).map(Arc::new);
-        Ok(Self { values, is_hint: false, literals, test: Arc::new(test), bitmap, schema })
+        Ok(Self { values, is_hint: false, literals, test: Arc::new(test) })
     }
 
     /// The set that `test` asks, and the name of its column.
@@ -57,14 +62,16 @@ impl KeySet {
 
     /// Whether each of `column` is among its values.
     pub fn judge(&self, column: ArrayRef) -> Result<BooleanArray> {
-        if let Some((bitmap, values)) =
-            self.bitmap.as_ref().and_then(|bitmap| Some((bitmap, integers(&column)?)))
-        {
-            let found = BooleanBuffer::collect_bool(values.len(), |row| bitmap.has(values[row]));
-            return Ok(BooleanArray::new(found, column.nulls().cloned()));
+        match &*self.test {
+            Test::Bitmap(bitmap) => {
+                let values = integers(&column).ok_or_else(|| Error::bug("a key is no integer"))?;
+                Ok(BooleanArray::new(bitmap.has_each(&values), column.nulls().cloned()))
+            }
+            Test::List(list, schema) => {
+                let batch = RecordBatch::try_new(schema.clone(), vec![column])?;
+                Ok(list.evaluate(&batch)?.into_array(batch.num_rows())?.as_boolean().clone())
+            }
         }
-        let batch = RecordBatch::try_new(self.schema.clone(), vec![column])?;
-        Ok(self.test.evaluate(&batch)?.into_array(batch.num_rows())?.as_boolean().clone())
     }
 
     /// `column` has the type of the values.
@@ -115,7 +122,8 @@ impl ScalarUDFImpl for KeySet {
 #[derive(Debug)]
 struct Bitmap {
     least: i64,
-    bits: BooleanBuffer,
+    /// The last word is zero, and stands for all that lie outside.
+    words: Vec<u64>,
 }
 
 impl Bitmap {
@@ -127,15 +135,23 @@ impl Bitmap {
         let last = usize::try_from(greatest.abs_diff(least))
             .ok()
             .filter(|last| *last < Self::MOST_BITS)?;
-        let mut bits = BooleanBufferBuilder::new(last + 1);
-        bits.append_n(last + 1, false);
-        values.iter().for_each(|value| bits.set_bit(value.abs_diff(least) as usize, true));
-        Some(Self { least, bits: bits.finish() })
+        let mut words = vec![0; last / 64 + 2];
+        for at in values.iter().map(|value| value.abs_diff(least) as usize) {
+            words[at / 64] |= 1 << (at % 64);
+        }
+        Some(Self { least, words })
     }
 
-    fn has(&self, value: i64) -> bool {
-        let at = value.wrapping_sub(self.least).cast_unsigned();
-        at < self.bits.len() as u64 && self.bits.value(at as usize)
+    /// It does not branch, since about half of the values may lie outside.
+    fn has_each(&self, values: &[i64]) -> BooleanBuffer {
+        let (least, words) = (self.least, &self.words[..]);
+        let bit = |value: &i64| {
+            let at = value.wrapping_sub(least).cast_unsigned();
+            (words[(at / 64).min(words.len() as u64 - 1) as usize] >> (at % 64)) & 1
+        };
+        let word = |values: &[i64]| values.iter().rfold(0, |word, value| (word << 1) | bit(value));
+        let found: Vec<u64> = values.chunks(64).map(word).map(u64::to_le).collect();
+        BooleanBuffer::new(found.into(), 0, values.len())
     }
 }
 
@@ -143,4 +159,22 @@ fn integers(values: &ArrayRef) -> Option<ScalarBuffer<i64>> {
     let longs =
         values.data_type().is_signed_integer().then(|| cast(values, &DataType::Int64))?.ok()?;
     Some(longs.as_primitive::<Int64Type>().values().clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn values_of_any_size_are_judged() {
+        let column = Int64Array::from_iter((-200..200).chain([i64::MIN, i64::MAX]));
+        for keys in [vec![0], vec![-70, -7, 57, 58, 121], vec![i64::MAX], vec![i64::MIN, 3]] {
+            let set = KeySet::new(Arc::new(Int64Array::from(keys.clone()))).unwrap();
+            let found = set.judge(Arc::new(column.clone())).unwrap();
+            let expected = column.values().iter().map(|value| keys.contains(value)).collect_vec();
+            assert_eq!(found, expected.into());
+        }
+    }
 }

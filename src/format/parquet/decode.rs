@@ -94,16 +94,21 @@ fn with_short_gaps_filled(chosen: &RoaringBitmap) -> Option<RoaringBitmap> {
     const SHORT_GAP: u32 = 8;
     /// Dropping rows copies the others, which pays if it saves a skip in this many rows.
     const ROWS_PER_SKIP: u64 = 64;
-    let (mut filled, mut skips_saved) = (RoaringBitmap::new(), 0);
-    let joined = runs(chosen, 0..u32::MAX).coalesce(|run, next| {
-        if next.start - run.end > SHORT_GAP {
-            return Err((run, next));
-        }
-        skips_saved += 1;
-        Ok(run.start..next.end)
-    });
-    joined.for_each(|run| _ = filled.insert_range(run));
-    (skips_saved * ROWS_PER_SKIP > filled.len()).then_some(filled)
+    let joined = || {
+        runs(chosen, 0..u32::MAX).map(|run| (run, 0)).coalesce(|(run, gaps), (next, _)| {
+            match next.start - run.end > SHORT_GAP {
+                true => Err(((run, gaps), (next, 0))),
+                false => Ok((run.start..next.end, gaps + 1)),
+            }
+        })
+    };
+    let (rows, skips_saved) =
+        joined().fold((0, 0), |(rows, skips), (run, gaps)| (rows + run.len() as u64, skips + gaps));
+    (skips_saved * ROWS_PER_SKIP > rows).then(|| {
+        let mut filled = RoaringBitmap::new();
+        joined().for_each(|(run, _)| _ = filled.insert_range(run));
+        filled
+    })
 }
 
 struct FileDecoder {

@@ -66,8 +66,14 @@ impl Totals for Groups {
     ) -> Result<()> {
         let ranks = ranks_of(&arguments[0], self.first.1)?;
         let (nulls, mut chosen) = (arguments[0].nulls().filter(|_| self.skips_nulls), Vec::new());
-        for (row, rank) in ranks.iter().copied().enumerate() {
-            let group = group_of(row);
+        // Which rows are near enough cannot be foreseen, so this first pass has no branch.
+        let (mut near, mut count) = (vec![0; ranks.len()], 0);
+        for (row, rank) in ranks.iter().enumerate() {
+            near[count] = row;
+            count += usize::from(*rank <= self.bounds[group_of(row)]);
+        }
+        for row in near[..count].iter().copied() {
+            let (group, rank) = (group_of(row), ranks[row]);
             if rank > self.bounds[group]
                 || nulls.is_some_and(|nulls| nulls.is_null(row))
                 || !passes(filter, row)

@@ -50,12 +50,13 @@ impl Derivation<'_> {
                     Sides::try_from_fn(on).map(Change::Planned)
                 }
                 Op::Join(join) => self.join_change(node, join).await,
+                Op::Aggregate(summary) if summary.is_summary => {
+                    let input = self.change(&node.inputs[0], summary.keys.is_empty()).await?;
+                    self.summary_change(node, summary, input, is_read_whole).await
+                }
                 Op::Aggregate(aggregate) => {
                     let input = self.settled(&node.inputs[0], aggregate.keys.is_empty()).await?;
-                    match aggregate.is_summary {
-                        true => self.summary_change(node, aggregate, input, is_read_whole).await,
-                        false => self.change_by_key(node, &aggregate.keys, input).await,
-                    }
+                    self.change_by_key(node, &aggregate.keys, input).await
                 }
                 Op::Window(window) => {
                     let input = self.settled(&node.inputs[0], window.keys.is_empty()).await?;

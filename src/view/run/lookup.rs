@@ -3,14 +3,13 @@
 //! Each column is tested alone, so more keys pass than were asked for. That is harmless: all rows of a
 //! key pass or fail together, and a key that did not change cancels.
 
-use std::collections::HashSet;
-
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::{cast, concat, filter, is_not_null, take};
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::functions_aggregate::min_max::MinAccumulator;
 use datafusion::logical_expr::{Accumulator, Expr, LogicalPlan, ident, lit};
+use foldhash::HashSet;
 use futures::TryStreamExt;
 use itertools::Itertools;
 
@@ -49,7 +48,7 @@ impl Lookup {
             return Ok(None);
         }
         let (mut seen, mut pieces, mut or_null) =
-            (HashSet::new(), vec![new_empty_array(kind)], false);
+            (HashSet::default(), vec![new_empty_array(kind)], false);
         for (held, own) in rows {
             let (at, mut batches) = (held.schema.index_of(own)?, held.rows.read().await);
             while let Some(batch) = batches.try_next().await? {

@@ -3,7 +3,6 @@
 //! An entry's key is a group's columns in Arrow's row format, and its value is the group's whole row in
 //! that format, and a CRC-32. The view's `state_layout` names all that those bytes depend on.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -11,6 +10,7 @@ use arrow::datatypes::SchemaRef;
 use arrow::row::{RowConverter, SortField};
 use async_stream::try_stream;
 use async_trait::async_trait;
+use foldhash::HashSet;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use itertools::Itertools;

@@ -12,7 +12,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Operator, binary_expr, cast, i
 use futures::TryStreamExt;
 use itertools::Itertools;
 
-use super::derivation::{Change, Derivation, both, count};
+use super::derivation::{Change, Derivation, both};
 use super::lookup::{Lookup, lookups_of, narrowed};
 use super::rows::applied;
 use super::stages::{Held, is_empty, no_rows, union};
@@ -31,51 +31,61 @@ impl Derivation<'_> {
         &self,
         node: &Node,
         summary: &Aggregate,
-        input: Sides<Held>,
+        input: Change,
         is_read_whole: bool,
     ) -> Result<Change> {
-        let change = match count(&input) {
-            0 => Change::none(node)?,
-            _ => self.changed_groups(node, summary, input, is_read_whole).await?,
+        let totals = self.changed_totals(node, summary, input).await?;
+        let change = match RowCounts::of(&both(&totals), node).await?.all {
+            0 => Change::none(node)?.settled(node, self.stages).await?,
+            rows => self.changed_groups(node, summary, (totals, rows), is_read_whole).await?,
         };
-        let change = change.settled(node, self.stages).await?;
         self.summaries.lock().entry(node.id).or_default().change = Some(change.clone());
-        Ok(Change::Settled(change))
+        Ok(Change::Planned(change.map(|groups| groups.plan)))
     }
 
+    /// The totals of the rows that leave, and of those that enter.
+    async fn changed_totals(
+        &self,
+        node: &Node,
+        summary: &Aggregate,
+        input: Change,
+    ) -> Result<Sides<Held>> {
+        let totals_of = |rows: Sides<LogicalPlan>| {
+            Sides::try_from_fn(|side| match is_empty(&rows[side]) {
+                true => no_rows(&node.schema),
+                false => summary.over(rows[side].clone()),
+            })
+        };
+        // Totals are fewer than their rows. But equal least rows may be those of rows that differ.
+        if !summary.totals.iter().any(|total| matches!(total.kind, TotalKind::Least(_))) {
+            return self.stages.cancel(totals_of(input.plans())?, &node.schema).await;
+        }
+        let rows = input.settled(&node.inputs[0], self.stages).await?.map(|rows| rows.plan);
+        Held::both(self.stages.fill_both(totals_of(rows)?, &node.schema).await?, &node.schema).await
+    }
+
+    /// On either side, at least the groups of these `totals` of so many `changed` rows.
     async fn changed_groups(
         &self,
         node: &Node,
         summary: &Aggregate,
-        input: Sides<Held>,
+        (totals, changed): (Sides<Held>, usize),
         is_read_whole: bool,
-    ) -> Result<Change> {
-        let totals_of = |side: Side| match input[side].count() {
-            0 => no_rows(&node.schema),
-            _ => summary.over(input[side].plan.clone()),
-        };
-        let totals = self.stages.fill_both(Sides::try_from_fn(totals_of)?, &node.schema).await?;
-        let totals = Held::both(totals, &node.schema).await?;
+    ) -> Result<Sides<Held>> {
         let Some(stored) = &self.stored else {
             let lookups = lookups_of(&both(&totals), &summary.keys, node).await?;
-            let new = self.new_groups(node, &lookups, count(&input), is_read_whole).await?;
+            let new = self.new_groups(node, &lookups, changed, is_read_whole).await?;
             let old = self.other_side(node, summary, &new, Side::Insert, &totals).await?;
-            return Ok(Change::Planned(Sides { deletes: old, inserts: new.plan }));
+            return Ok(Sides { deletes: old, inserts: new });
         };
         let key_width = node.group_columns().len();
         let touched = keys_in(both(&totals), key_width).await?;
         let values = stored.lock().await.read(node.id, Some(&touched)).await?;
         let old = decode(&values, &node.schema, self.stages).await?;
         let new = self.other_side(node, summary, &old, Side::Delete, &totals).await?;
-        let new = self.stages.hold(new, &node.schema).await?;
-        let change = Sides { deletes: old.plan, inserts: new.plan.clone() };
-        self.state_changes.lock().push(StateChange {
-            part: node.id,
-            key_width,
-            rows: new,
-            touched,
-        });
-        Ok(Change::Planned(change))
+        let change = StateChange { part: node.id, key_width, rows: new.clone(), touched };
+        self.state_changes.lock().push(change);
+        Ok(Sides { deletes: old, inserts: new })
     }
 
     /// The new groups that pass `lookups`, which come from `changed` rows.
@@ -145,42 +155,32 @@ impl Derivation<'_> {
         known: &Held,
         side: Side,
         totals: &Sides<Held>,
-    ) -> Result<LogicalPlan> {
-        let groups = merged(node, summary, [&totals[side], known, &totals[side.other()]])?;
-        let groups = self.stages.hold(groups, &node.schema).await?;
-        let (mut batches, key_width) = (groups.rows.read().await, node.group_columns().len());
-        while let Some(batch) = batches.try_next().await? {
-            if batch
-                .column(key_width)
-                .as_primitive::<Int64Type>()
-                .values()
-                .iter()
-                .any(|rows| *rows < 0)
-            {
-                return Err(damaged());
-            }
+    ) -> Result<Held> {
+        let hold = |groups| self.stages.hold(groups, &node.schema);
+        let merged = merged(node, summary, [&totals[side], known, &totals[side.other()]])?;
+        let mut groups = hold(merged).await?;
+        match RowCounts::of(&[&groups], node).await?.least {
+            None => return Ok(groups),
+            Some(..0) => return Err(damaged()),
+            Some(0) => groups = hold(filter(groups.plan, exists(node, summary))?).await?,
+            Some(_) => {}
         }
-        if groups.count() == 0 {
-            return Ok(groups.plan);
-        }
-        let groups = filter(groups.plan, exists(node, summary))?;
-        let is_down_to = |supply| {
+        let down_to = |supply| {
             let least =
                 summary.totals.iter().filter(|total| matches!(total.kind, TotalKind::Least(_)));
             least.map(|total| Least::is_down_to(ident(&total.name), supply)).reduce(Expr::or)
         };
-        let Some((is_out, is_low)) = is_down_to(Supply::Out).zip(is_down_to(Supply::Low)) else {
+        let Some((is_out, is_low)) = down_to(Supply::Out).zip(down_to(Supply::Low)) else {
             return Ok(groups);
         };
-        if self.stages.fill(filter(groups.clone(), is_out)?, &node.schema, 0).await?.rows() == 0 {
+        let those = |test| filter(groups.plan.clone(), test);
+        if self.stages.fill(those(is_out)?, &node.schema, 0).await?.rows() == 0 {
             return Ok(groups);
         }
         // The same read refills the others that are low, so that the next step does not need one too.
-        let low = self.stages.hold(filter(groups.clone(), is_low.clone())?, &node.schema).await?;
-        union([
-            filter(groups, !is_low)?,
-            self.groups_again(node, summary, &low, side.other()).await?,
-        ])
+        let low = hold(those(is_low.clone())?).await?;
+        let refilled = self.groups_again(node, summary, &low, side.other()).await?;
+        hold(union([those(!is_low)?, refilled])?).await
     }
 
     /// The `groups` on `side`, from their rows.
@@ -203,6 +203,29 @@ impl Derivation<'_> {
         let (kind, null_equality) = (JoinType::LeftSemi, NullEquality::NullEqualsNull);
         Join { kind, on, filter: None, null_equality, is_null_aware: false, mark: String::new() }
             .over(found, sought)
+    }
+}
+
+/// The rows that some groups of a summary stand for.
+#[derive(Default)]
+struct RowCounts {
+    all: usize,
+    /// Of one group.
+    least: Option<i64>,
+}
+
+impl RowCounts {
+    async fn of(groups: &[&Held], node: &Node) -> Result<Self> {
+        let (mut found, at) = (Self::default(), node.group_columns().len());
+        for groups in groups {
+            let mut batches = groups.rows.read().await;
+            while let Some(batch) = batches.try_next().await? {
+                let counts = batch.column(at).as_primitive::<Int64Type>().values().iter().copied();
+                found.all += counts.clone().map(|rows| rows.max(0) as usize).sum::<usize>();
+                found.least = counts.chain(found.least).min();
+            }
+        }
+        Ok(found)
     }
 }
 

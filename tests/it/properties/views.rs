@@ -67,7 +67,7 @@ fn query(rng: &mut StdRng, depth: usize) -> String {
         "SELECT k, last_value(n + k ORDER BY s DESC, n) AS n, min(s) AS s, max(x) AS x FROM LEFT l GROUP BY k",
         "SELECT DISTINCT ON (k) k, n, s, x FROM LEFT l ORDER BY k, n DESC, s",
         "SELECT k, CAST(row_number() OVER (PARTITION BY s ORDER BY k) AS bigint) AS n, s, x FROM LEFT l",
-        "SELECT k, sum(n) OVER w AS n, s, sum(x) OVER w AS x FROM LEFT l WINDOW w AS (PARTITION BY s ORDER BY k)",
+        "SELECT k, sum(n) OVER (PARTITION BY s ORDER BY k) AS n, s, sum(x) OVER (PARTITION BY s ORDER BY k) AS x FROM LEFT l",
         "SELECT CAST(rank() OVER (ORDER BY k) AS bigint) AS k, n, s, lag(x) OVER (PARTITION BY n) AS x FROM LEFT l",
         "SELECT * FROM LEFT l ORDER BY n DESC, k, s LIMIT 2 OFFSET 1",
     ];

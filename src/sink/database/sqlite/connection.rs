@@ -25,6 +25,9 @@ use crate::sink::database::replica::{
 };
 
 const SCHEMA: &str = "main";
+/// For writing: a changed page that does not fit goes to the log, and again at its next change.
+/// Reading is faster with SQLite's own small cache, whose memory is used again.
+const CACHE_KIB: usize = 24 << 10;
 
 const DIALECT: SqlDialect = SqlDialect {
     row_address: "_rowid_",
@@ -171,7 +174,8 @@ impl Connection for Sqlite {
     /// What was staged so far is kept, and no other connection can see it.
     async fn lock(&mut self, targets: &[&Target]) -> Result<()> {
         self.locked = targets.iter().copied().cloned().collect();
-        self.execute("COMMIT; BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON").await.map(drop)
+        let lock = "COMMIT; BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON";
+        self.execute(&format!("{lock}; PRAGMA cache_size = -{CACHE_KIB}")).await.map(drop)
     }
 
     async fn begin_reading(&mut self, _target: &Target) -> Result<()> {

@@ -21,8 +21,6 @@ use crate::sink::database::replica::{Column, Refusal, Rows, duplicate_key, name_
 pub(super) const IS_NEGATIVE_ZERO: &str = "_iceberg_changes_is_negative_zero";
 /// The log would otherwise stay as large as the largest transaction.
 const MOST_IDLE_LOG_BYTES: usize = 4 << 20;
-/// A changed page that does not fit is written to the log, and again at its next change.
-const CACHE_KIB: i64 = 24 << 10;
 const CELLS_AT_ONCE: usize = 128;
 
 pub(super) struct Session {
@@ -180,7 +178,6 @@ fn insert(connection: &Connection, table: &str, rows: &Rows, cells: &[Cells]) ->
 
 fn open(file: &SqliteFile, may_create: bool) -> Result<Connection, DriverError> {
     let connection = file.open_to_write(may_create)?;
-    connection.pragma_update(None, "cache_size", -CACHE_KIB)?;
     connection.pragma_update(None, "journal_size_limit", MOST_IDLE_LOG_BYTES as i64)?;
     connection.create_scalar_function(IS_NEGATIVE_ZERO, 1, FunctionFlags::SQLITE_DETERMINISTIC, |call| {
         Ok(matches!(call.get_raw(0), ValueRef::Real(zero) if zero == 0.0 && zero.is_sign_negative()))
