@@ -86,7 +86,7 @@ pub use table::{Content, ContentFile, LoadedTable, Snapshot, SnapshotRef};
 // For the command and the Python package, which may change them in any release.
 #[cfg(feature = "command")]
 #[doc(hidden)]
-pub use self::cli::{default_memory_limit, parse_size, reader_config};
+pub use self::cli::{command_session, parse_size, reader_config};
 #[doc(hidden)]
 pub use self::{
     model::{FIRST_RETRY_DELAY, Remedy, default_retries, escape_controls, relabelled},

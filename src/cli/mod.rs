@@ -8,6 +8,7 @@ mod diff;
 mod failure;
 mod log;
 mod logging;
+mod memory_pool;
 mod monitor;
 mod progress;
 mod query;
@@ -28,7 +29,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use args::parse_size;
-pub use session::{default_memory_limit, reader_config};
+pub use session::{command_session, reader_config};
 
 use commands::{Cli, Command};
 use failure::{Failure, Result};

@@ -3,16 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_iceberg_changes::{
-    CacheBudgets, Caches, ChangesExtension, TableResolver, TableSource,
+    CacheBudgets, Caches, ChangesExtension, Error, TableResolver, TableSource,
 };
 use itertools::Itertools;
 use sysinfo::{MemoryRefreshKind, System};
 
 use crate::cli::args::SessionArgs;
 use crate::cli::failure::{Failure, Result};
+use crate::cli::memory_pool::memory_pool;
 
 /// A reader needs only the newest commits again, so larger caches would just fill with old ones.
 const CACHES: CacheBudgets = CacheBudgets {
@@ -22,6 +24,9 @@ const CACHES: CacheBudgets = CacheBudgets {
     footers: 4 << 20,
 };
 
+/// What the sorts, joins and scans of one partition need in order to spill.
+const PARTITION_BYTES: usize = 64 << 20;
+
 /// For a session that follows tables.
 pub fn reader_config() -> SessionConfig {
     SessionConfig::new().with_extension(Arc::new(Caches::new(CACHES)))
@@ -29,19 +34,37 @@ pub fn reader_config() -> SessionConfig {
 
 /// The stores and memory pool that the flags ask for.
 pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
-    let stores = Arc::new(resolver(args)?.stores()?);
-    let mut builder = RuntimeEnvBuilder::new().with_object_store_registry(stores);
-    if let Some(limit) = args.memory_limit.or_else(default_memory_limit) {
-        tracing::debug!(memory_limit = limit);
-        builder = builder.with_memory_limit(limit, 1.0);
-    }
-    Ok(builder.build_arc()?)
+    Ok(runtime_of(&resolver(args)?, args.memory_limit)?)
 }
 
 /// A session with the feed's functions and no tables.
 pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionContext> {
-    let ctx = SessionContext::new_with_config_rt(config, runtime(args)?);
-    ChangesExtension::for_every_query().with_paths(true).with_spilling_joins().register(&ctx)?;
+    Ok(command_session(&resolver(args)?, args.memory_limit, config)?)
+}
+
+fn runtime_of(resolver: &TableResolver, limit: Option<usize>) -> Result<Arc<RuntimeEnv>, Error> {
+    let mut builder =
+        RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(resolver.stores()?));
+    if let Some(limit) = limit.or_else(default_memory_limit) {
+        tracing::debug!(memory_limit = limit);
+        builder = builder.with_memory_pool(memory_pool(limit));
+    }
+    Ok(builder.build_arc()?)
+}
+
+/// The session of the command and of Python. Without a `memory_limit` it has the default one.
+pub fn command_session(
+    resolver: &TableResolver,
+    memory_limit: Option<usize>,
+    mut config: SessionConfig,
+) -> Result<SessionContext, Error> {
+    let runtime = runtime_of(resolver, memory_limit)?;
+    if let MemoryLimit::Finite(limit) = runtime.memory_pool.memory_limit() {
+        let partitions = config.target_partitions().min(limit / PARTITION_BYTES).max(1);
+        config = config.with_target_partitions(partitions);
+    }
+    let ctx = SessionContext::new_with_config_rt(config, runtime);
+    ChangesExtension::for_every_query().with_paths(true).with_spilling().register(&ctx)?;
     Ok(ctx)
 }
 
@@ -75,7 +98,7 @@ pub fn is_memory_short(args: &SessionArgs) -> bool {
 
 /// The command's default limit for its memory pool: half of what the process may have.
 /// The rest is for what the pool does not count.
-pub fn default_memory_limit() -> Option<usize> {
+fn default_memory_limit() -> Option<usize> {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let machine = Some(system.total_memory()).filter(|bytes| *bytes > 0)?;

@@ -3,11 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_iceberg_changes::{
-    ChangesExtension, TableResolver, default_memory_limit, parse_size, reader_config,
-};
+use datafusion_iceberg_changes::{TableResolver, command_session, parse_size, reader_config};
 use pyo3::prelude::*;
 
 use crate::engine::{Held, wait};
@@ -41,17 +38,8 @@ impl Session {
             }
             let limit = memory_limit.as_deref().map(parse_size).transpose();
             let limit = limit.map_err(|problem| invalid(format!("memory_limit: {problem}")))?;
-            let mut runtime =
-                RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(resolver.stores()?));
-            if let Some(limit) = limit.or_else(default_memory_limit) {
-                runtime = runtime.with_memory_limit(limit, 1.0);
-            }
             let config = if follows { reader_config() } else { SessionConfig::new() };
-            let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc()?);
-            ChangesExtension::for_every_query()
-                .with_paths(true)
-                .with_spilling_joins()
-                .register(&ctx)?;
+            let ctx = command_session(&resolver, limit, config)?;
             Ok(Session { ctx: Held::new(ctx), resolver: Held::new(Arc::new(resolver)) })
         })
     }

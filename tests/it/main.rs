@@ -25,7 +25,7 @@ mod quirks;
 mod rewrites;
 mod slt;
 mod sources;
-mod spilling_joins;
+mod spilling;
 mod statistics;
 mod sync;
 mod types;

@@ -12,8 +12,7 @@ use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, Partit
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::rows::{Bucket, LEAST_ROOM, streamed};
-use super::stand_in::StandIn;
-use crate::exec::runtime::{Resources, memory_limit};
+use crate::exec::runtime::{Resources, StandIn, memory_limit};
 use crate::format::Batches;
 use crate::model::{Result, batch_of};
 

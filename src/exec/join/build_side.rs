@@ -13,8 +13,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 
 use super::rows::{Bucket, LEAST_ROOM, streamed, weight_of};
-use super::stand_in::StandIn;
-use crate::exec::runtime::{Resources, compacted, memory_limit};
+use crate::exec::runtime::{Resources, StandIn, compacted, memory_limit};
 use crate::format::Batches;
 use crate::model::{Result, spawn};
 

@@ -7,6 +7,5 @@ mod buckets;
 mod build_side;
 mod operator;
 mod rows;
-mod stand_in;
 
-pub(crate) use operator::with_spilling_joins;
+pub(super) use operator::with_spilling_joins;

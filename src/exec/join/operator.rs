@@ -22,8 +22,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use super::buckets::{BucketJoin, bucket_count, keys_of, without_limit};
 use super::build_side::BuildSide;
 use super::rows::{Bucket, streamed};
-use super::stand_in::StandIn;
-use crate::exec::runtime::{Cores, Resources};
+use crate::exec::runtime::{Cores, Resources, StandIn};
 use crate::format::Batches;
 use crate::model::{Error, Metrics, Result};
 

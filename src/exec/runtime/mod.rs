@@ -4,6 +4,7 @@ mod batch_memory;
 mod resources;
 mod scatter;
 mod spill;
+mod stand_in;
 
 pub(crate) use batch_memory::compacted;
 pub(super) use batch_memory::memory_of;
@@ -11,3 +12,4 @@ pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
 pub(super) use scatter::Scatter;
 pub(crate) use spill::SpillBuffer;
 pub(super) use spill::SpillBuffers;
+pub(super) use stand_in::StandIn;

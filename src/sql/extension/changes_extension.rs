@@ -25,7 +25,7 @@ use crate::sql::placed::{Place, Placed};
 use crate::sql::resolve::IcebergFactory;
 use crate::sql::rule::{
     GroupByViews, KeepDeletes, MarkFilters, MatchApplyOrder, NeedsGrant, OnePlan,
-    ShallowExpressions, SpillingJoins,
+    ShallowExpressions, Spilling,
 };
 use crate::sql::workaround::{self, Scope};
 use crate::storage::Caches;
@@ -154,10 +154,10 @@ impl ChangesExtension {
         self
     }
 
-    /// Lets the hash joins of every query spill, as those inside a view always do. No codec can send
-    /// such a join, and no rule that is added later knows it.
-    pub fn with_spilling_joins(mut self) -> Self {
-        let rule = Placed { rule: Arc::new(SpillingJoins) as _, place: Place::Last };
+    /// Lets the hash joins of every query spill, and its windows hold a few partitions at a time, as
+    /// inside a view. No codec can send those operators, and no rule that is added later knows them.
+    pub fn with_spilling(mut self) -> Self {
+        let rule = Placed { rule: Arc::new(Spilling) as _, place: Place::Last };
         self.physical_optimizer_rules.push(rule);
         self
     }

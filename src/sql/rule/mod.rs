@@ -6,7 +6,7 @@ mod keep_deletes;
 mod needs_grant;
 mod one_plan;
 mod shallow_expressions;
-mod spilling_joins;
+mod spilling;
 
 pub(crate) use apply_order::MatchApplyOrder;
 pub(crate) use group_by_views::GroupByViews;
@@ -14,4 +14,4 @@ pub(crate) use keep_deletes::{KeepDeletes, MarkFilters};
 pub(crate) use needs_grant::NeedsGrant;
 pub(crate) use one_plan::OnePlan;
 pub(crate) use shallow_expressions::ShallowExpressions;
-pub(crate) use spilling_joins::SpillingJoins;
+pub(crate) use spilling::Spilling;

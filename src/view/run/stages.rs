@@ -25,7 +25,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use parking_lot::Mutex;
 
-use crate::exec::{ChangesExec, Differ, SpillBuffer, compacted, with_spilling_joins};
+use crate::exec::{ChangesExec, Differ, SpillBuffer, compacted, with_spilling};
 use crate::model::{Error, Metrics, Result, Side, Sides, batch_of};
 use crate::view::node;
 
@@ -80,7 +80,7 @@ impl Stages {
         let planner = DefaultPhysicalPlanner::default();
         let mut operator = planner.create_physical_plan(&plan, &self.state).await?;
         if !self.is_distributed {
-            operator = with_spilling_joins(operator)?;
+            operator = with_spilling(operator)?;
         }
         operator.apply(|node| {
             let mut reads = self.reads.lock();

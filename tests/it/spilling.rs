@@ -1,4 +1,4 @@
-//! A hash join that does not fit its pool gives the rows of DataFusion's own.
+//! A hash join or a window that does not fit its pool gives the rows of DataFusion's own.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ async fn sessions(config: SessionConfig, runtime: RuntimeEnvBuilder) -> [Session
     ChangesExtension::for_every_query().register(&plain).unwrap();
     let runtime = runtime.with_memory_limit(POOL_BYTES, 1.0).build_arc().unwrap();
     let limited = SessionContext::new_with_config_rt(config, runtime);
-    ChangesExtension::for_every_query().with_spilling_joins().register(&limited).unwrap();
+    ChangesExtension::for_every_query().with_spilling().register(&limited).unwrap();
     for (statement, name) in TABLES.into_iter().zip(["l", "r"]) {
         run(&plain, statement).await;
         limited.register_table(name, plain.table_provider(name).await.unwrap()).unwrap();
@@ -163,13 +163,24 @@ async fn a_views_joins_spill_in_any_session() {
     assert_pool_empties(&ctx).await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_window_takes_a_few_partitions_at_a_time() {
+    let [plain, limited] = sessions(config(), Default::default()).await;
+    let query = "SELECT value, sum(value) OVER w, ntile(3) OVER (w ORDER BY value), count(*) OVER () \
+                 FROM (SELECT value, nullif(CAST(sqrt(value) AS int), 9) AS a, value % 2 AS b FROM range(300)) \
+                 WINDOW w AS (PARTITION BY a, b)";
+    let outcome = run(&limited, query).await;
+    assert!(outcome.explain().contains("ChunkedWindowAggExec"), "{}", outcome.explain());
+    assert_eq!(outcome.rows(), rows(&plain, query).await);
+}
+
 #[tokio::test]
 async fn a_join_that_fits_still_gives_its_keys_to_a_feed() {
     let mut table = TestTable::new(2, orders());
     table.layout.file_rows = 100;
     table.append(&table.generate(0..2_000, &["i", "'n'", "'SE'", "1"]));
     let ctx = SessionContext::new_with_config(config());
-    ChangesExtension::new().with_paths(true).with_spilling_joins().register(&ctx).unwrap();
+    ChangesExtension::new().with_paths(true).with_spilling().register(&ctx).unwrap();
     let feed = format!("changes('{}', NULL)", table.path());
     let query = format!("SELECT id FROM (VALUES (5), (7)) v(k) JOIN {feed} ON id = k");
     let outcome = run(&ctx, &query).await;

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::format::Batches;
 use crate::model::Error;
 
-pub(super) struct StandIn {
+pub(crate) struct StandIn {
     properties: Arc<PlanProperties>,
     /// By partition. Running one takes its stream.
     streams: Mutex<HashMap<usize, Batches>>,

@@ -1,4 +1,4 @@
-//! Lets the hash joins of every query in a session spill.
+//! Keeps the hash joins and windows of every query in a session to its memory pool.
 
 use std::sync::Arc;
 
@@ -7,15 +7,15 @@ use datafusion::error::Result;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 
-use crate::exec::with_spilling_joins;
+use crate::exec::with_spilling;
 
-/// The optimizer's last rule, since no other knows the operator that it makes.
+/// The optimizer's last rule, since no other knows the operators that it makes.
 #[derive(Debug)]
-pub(crate) struct SpillingJoins;
+pub(crate) struct Spilling;
 
-impl PhysicalOptimizerRule for SpillingJoins {
+impl PhysicalOptimizerRule for Spilling {
     fn name(&self) -> &str {
-        "iceberg_changes_spilling_joins"
+        "iceberg_changes_spilling"
     }
 
     fn schema_check(&self) -> bool {
@@ -27,6 +27,6 @@ impl PhysicalOptimizerRule for SpillingJoins {
         plan: Arc<dyn ExecutionPlan>,
         _: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        with_spilling_joins(plan)
+        with_spilling(plan)
     }
 }
