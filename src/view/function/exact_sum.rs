@@ -1,7 +1,8 @@
 //! Sums of floats that are rounded once, at the end, so that no order of addition shows.
 //!
-//! Every finite double is a whole multiple of 2⁻¹⁰⁷⁴, so a sum is one long integer. Only the digits
-//! between its least and its greatest term take memory. Its bytes are part of a view's stored state.
+//! Every finite double is a whole multiple of 2⁻¹⁰⁷⁴, so a sum is one long integer, and a sum of
+//! products is one in the square of that unit. Only the digits between its least and its greatest term
+//! take memory. Its bytes are part of a view's stored state.
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, Expr, GroupsAccumulator, Signature,
     Volatility,
 };
+use itertools::Itertools;
 
 use super::totals::{Accumulated, Totals, passes};
 use crate::model::Error;
@@ -21,7 +23,8 @@ use crate::model::Error;
 const DIGIT_BITS: usize = 32;
 const LEAST_EXPONENT: i32 = -1074;
 
-/// The unrounded sum, as bytes, of doubles; or of such sums, each with a sign as a second argument.
+/// The unrounded sum, as bytes, of doubles or of the products of two. Or that of such sums, each with
+/// a sign as a second argument.
 pub(in crate::view) fn exact_sum(arguments: Vec<Expr>) -> Expr {
     AggregateUDF::from(ExactSum(Signature::variadic_any(Volatility::Immutable))).call(arguments)
 }
@@ -41,11 +44,23 @@ impl LongSum {
         if !term.is_finite() {
             self.specials[if term.is_nan() { 0 } else { 1 + usize::from(term < 0.0) }] += 1;
         } else if term != 0.0 {
-            let (exponent, fraction) = (term.to_bits() >> 52 & 0x7ff, term.to_bits() << 12 >> 12);
-            let mantissa = i128::from(fraction | u64::from(exponent > 0) << 52);
-            let place = exponent.saturating_sub(1) as usize;
-            let shifted = mantissa << (place % DIGIT_BITS);
-            self.add_at(place / DIGIT_BITS, if term < 0.0 { -shifted } else { shifted });
+            let (mantissa, place) = whole_and_place(term);
+            self.add_at(place / DIGIT_BITS, mantissa << (place % DIGIT_BITS));
+        }
+    }
+
+    fn add_product(&mut self, factors: [f64; 2]) {
+        if !factors.iter().all(|factor| factor.is_finite()) {
+            self.specials[0] += 1;
+        } else if !factors.contains(&0.0) {
+            let [(one, first), (other, second)] = factors.map(whole_and_place);
+            let (product, place, low) = (one * other, first + second, i128::from(u32::MAX));
+            // In pieces, so that no digit overflows before it carries.
+            let pieces =
+                [product & low, (product >> DIGIT_BITS) & low, product >> (2 * DIGIT_BITS)];
+            for (at, piece) in (place / DIGIT_BITS..).zip(pieces) {
+                self.add_at(at, piece << (place % DIGIT_BITS));
+            }
         }
     }
 
@@ -62,8 +77,13 @@ impl LongSum {
         self.digits[place - self.first] += value;
     }
 
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut sum = Self::default();
+        sum.add_bytes(bytes, 1).map(|()| sum)
+    }
+
     /// Adds, or with a `sign` of -1 subtracts, the sum that has these `bytes`.
-    pub fn add_bytes(&mut self, bytes: &[u8], sign: i64) -> Result<()> {
+    fn add_bytes(&mut self, bytes: &[u8], sign: i64) -> Result<()> {
         let mut words = bytes.as_chunks().0.iter().map(|word| i64::from_le_bytes(*word));
         let mut next = || words.next().ok_or_else(|| Error::bug("a sum is cut short"));
         for count in &mut self.specials {
@@ -102,8 +122,26 @@ impl LongSum {
         words.flat_map(i64::to_le_bytes).collect()
     }
 
+    /// `count` times the sum of some terms' `squares`, less the square of their `sum`. That is their
+    /// variance times `count` squared, and nothing cancels in it that was rounded.
+    pub fn spread(count: i64, mut sum: Self, mut squares: Self) -> f64 {
+        sum.carry();
+        squares.carry();
+        squares.digits.iter_mut().for_each(|digit| *digit *= i128::from(count));
+        let digits = || (sum.first..).zip(&sum.digits);
+        for ((first, one), (second, other)) in digits().cartesian_product(digits()) {
+            squares.add_at(first + second, -one * other);
+        }
+        squares.rounded_from(2 * LEAST_EXPONENT)
+    }
+
     /// The nearest double, and of two the even one.
-    pub fn rounded(mut self) -> f64 {
+    pub fn rounded(self) -> f64 {
+        self.rounded_from(LEAST_EXPONENT)
+    }
+
+    /// As [`Self::rounded`], where the unit is two to the power of `unit`.
+    fn rounded_from(mut self, unit: i32) -> f64 {
         match self.specials.map(|count| count > 0) {
             [true, ..] | [_, true, true] => return f64::NAN,
             [_, true, _] => return f64::INFINITY,
@@ -112,17 +150,25 @@ impl LongSum {
         }
         if self.digits.last() == Some(&-1) {
             self.digits.iter_mut().for_each(|digit| *digit = -*digit);
-            return -self.rounded();
+            return -self.rounded_from(unit);
         }
         // Three digits are more than a double holds. The rest can only break a tie.
         let (rest, top) = self.digits.split_at(self.digits.len().saturating_sub(3));
         let top = top.iter().rfold(0, |high, digit| high << DIGIT_BITS | digit);
-        let exponent = ((self.first + rest.len()) * DIGIT_BITS) as i32 + LEAST_EXPONENT;
-        let power = |exponent: i32| f64::from_bits(((exponent.min(1023) + 1023) as u64) << 52);
+        let exponent = ((self.first + rest.len()) * DIGIT_BITS) as i32 + unit;
+        let power =
+            |exponent: i32| f64::from_bits(((exponent.clamp(-1022, 1023) + 1023) as u64) << 52);
         (top | i128::from(!rest.is_empty())) as f64
             * power(exponent / 2)
             * power(exponent - exponent / 2)
     }
+}
+
+/// A finite `term` is this whole number of units, shifted left by so many bits.
+fn whole_and_place(term: f64) -> (i128, usize) {
+    let (exponent, fraction) = (term.to_bits() >> 52 & 0x7ff, term.to_bits() << 12 >> 12);
+    let mantissa = i128::from(fraction | u64::from(exponent > 0) << 52);
+    (if term < 0.0 { -mantissa } else { mantissa }, exponent.saturating_sub(1) as usize)
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -180,6 +226,7 @@ impl Totals for Sums {
         let (doubles, sums) =
             (terms.as_primitive_opt::<Float64Type>(), terms.as_binary_opt::<i32>());
         let signs = arguments.get(1).and_then(|signs| signs.as_primitive_opt::<Int64Type>());
+        let factors = arguments.get(1).and_then(|other| other.as_primitive_opt::<Float64Type>());
         let nulls = terms.nulls();
         for row in 0..terms.len() {
             if nulls.is_some_and(|nulls| nulls.is_null(row)) || !passes(filter, row) {
@@ -188,6 +235,9 @@ impl Totals for Sums {
             let sum = &mut self.sums[group_of(row)];
             let room = sum.digits.capacity();
             match (doubles, sums) {
+                (Some(doubles), _) if let Some(factors) = factors => {
+                    sum.add_product([doubles.value(row), factors.value(row)])
+                }
                 (Some(doubles), _) => sum.add(doubles.value(row)),
                 (_, Some(sums)) => {
                     sum.add_bytes(sums.value(row), signs.map_or(1, |signs| signs.value(row)))?
@@ -245,6 +295,30 @@ mod tests {
         assert_eq!(sum(&[f64::MAX, f64::MAX, 5e-324, -f64::MAX, -f64::MAX]).rounded(), 5e-324);
         assert_eq!(sum(&[f64::MAX, f64::MAX]).rounded(), f64::INFINITY);
         assert_eq!(sum(&[1.0, f64::EPSILON / 2.0, 1e-300]).rounded(), 1.0 + f64::EPSILON);
+    }
+
+    fn spread(terms: &[f64]) -> f64 {
+        let mut squares = LongSum::default();
+        terms.iter().for_each(|term| squares.add_product([*term; 2]));
+        let stored = |sum: LongSum| LongSum::from_bytes(&sum.into_bytes()).unwrap();
+        LongSum::spread(terms.len() as i64, stored(sum(terms)), stored(squares))
+    }
+
+    #[test]
+    fn the_spread_of_two_terms_is_the_square_of_their_distance() {
+        let mut random = StdRng::seed_from_u64(2);
+        for _ in 0..20_000 {
+            let size = 2_f64.powi(random.random_range(-480..480));
+            let a = random.random_range(1.0..2.0) * size * [1.0, -1.0][random.random_range(0..2)];
+            let b =
+                f64::from_bits(a.to_bits() ^ random.random::<u64>() >> random.random_range(12..64));
+            assert_eq!(spread(&[a, b]), (a - b) * (a - b), "{a} {b}");
+        }
+        assert_eq!(
+            [spread(&[1e300; 3]), spread(&[5e-324, 0.0]), spread(&[-1.0, 3.0])],
+            [0.0, 0.0, 16.0]
+        );
+        assert!(spread(&[1.0, f64::INFINITY]).is_nan());
     }
 
     #[test]

@@ -139,6 +139,16 @@ impl<'a> Calls<'a> {
         Ok(ident(name))
     }
 
+    /// That of the doubles `value`, as a whole population or as a sample.
+    fn variance(&mut self, builder: &mut Builder, value: Expr, is_sample: bool) -> Result<Expr> {
+        let count = self.total(builder, TotalKind::Count, vec![value.clone()]);
+        let sum = self.total(builder, TotalKind::ExactSum, vec![value.clone()]);
+        let squares = self.total(builder, TotalKind::ExactSum, vec![value.clone(), value]);
+        let free = count.clone() - lit(i64::from(is_sample));
+        let pairs = cast(count.clone(), DataType::Float64) * cast(free.clone(), DataType::Float64);
+        Ok(when(free.gt(lit(0_i64)), Helper::Spread.of([sum, squares, count]) / pairs).end()?)
+    }
+
     fn as_totals(
         &mut self,
         builder: &mut Builder,
@@ -164,6 +174,14 @@ impl<'a> Calls<'a> {
             Some(filter) => when(Expr::clone(filter), argument.clone()).end()?,
             None => argument.clone(),
         };
+        if matches!(name, "var" | "var_pop" | "stddev" | "stddev_pop") && kind == D::Float64 {
+            let variance = self.variance(builder, value, !name.ends_with("_pop"))?;
+            return Ok(Some(if name.starts_with("var") {
+                variance
+            } else {
+                Helper::Root.of([variance])
+            }));
+        }
         let mut total = |kind, of: &Expr| self.total(builder, kind, vec![of.clone()]);
         let (values, result) = match (name, &kind) {
             ("count", _) => return Ok(Some(total(T::Count, &value))),
