@@ -65,7 +65,7 @@ pub(super) struct Scan {
 
 #[derive(Clone, Debug)]
 pub(super) struct Join {
-    /// Never one that keeps only the right side.
+    /// In a node, never one that keeps only the right side.
     pub kind: JoinType,
     pub on: Vec<[Name; 2]>,
     pub filter: Option<Expr>,

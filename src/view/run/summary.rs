@@ -19,7 +19,7 @@ use super::stages::{Held, is_empty, no_rows, union};
 use super::state::{StateChange, damaged, decode, keys_in};
 use crate::model::{Result, Side, Sides};
 use crate::view::function::{Least, Supply, exact_sum};
-use crate::view::node::{Aggregate, Join, Node, TotalKind, aggregate, filter, kept, project};
+use crate::view::node::{Aggregate, Join, Name, Node, TotalKind, aggregate, filter, kept, project};
 
 /// -1 for totals that leave, 0 for the known ones and 1 for those that enter.
 const ROLE: &str = "role";
@@ -73,8 +73,7 @@ impl Derivation<'_> {
         is_read_whole: bool,
     ) -> Result<Sides<Held>> {
         let Some(stored) = &self.stored else {
-            let lookups = lookups_of(&both(&totals), &summary.keys, node).await?;
-            let new = self.new_groups(node, &lookups, changed, is_read_whole).await?;
+            let new = self.new_groups(node, summary, (&totals, changed), is_read_whole).await?;
             let old = self.other_side(node, summary, &new, Side::Insert, &totals).await?;
             return Ok(Sides { deletes: old, inserts: new });
         };
@@ -88,30 +87,37 @@ impl Derivation<'_> {
         Ok(Sides { deletes: old, inserts: new })
     }
 
-    /// The new groups that pass `lookups`, which come from `changed` rows.
+    /// The new groups that have these `totals` of so many `changed` rows, and maybe some others.
     async fn new_groups(
         &self,
         node: &Node,
-        lookups: &[Lookup],
-        changed: usize,
+        summary: &Aggregate,
+        (totals, changed): (&Sides<Held>, usize),
         is_read_whole: bool,
     ) -> Result<Held> {
+        let lookups = lookups_of(&both(totals), &summary.keys, node).await?;
+        // Testing each row for such keys would cost more than it saves.
+        let is_coarse = |lookup: &Lookup| {
+            lookup.count().is_some_and(|keys| keys * ROWS_PER_COARSE_KEY <= changed)
+        };
         let groups = match self.whole_summary(node, Side::Insert, false).await? {
             Some(whole) => whole.plan,
             None if is_read_whole || lookups.is_empty() => self.hold_whole(node).await?.plan,
             None => {
-                // Testing each row for such keys would cost more than it saves.
-                let is_coarse = |keys: usize| keys * ROWS_PER_COARSE_KEY <= changed;
-                let hinted = lookups
-                    .iter()
-                    .map(|lookup| lookup.clone().with_hint(lookup.count().is_some_and(is_coarse)));
-                applied(
-                    node,
-                    vec![self.rows(&node.inputs[0], Side::Insert, &hinted.collect_vec()).await?],
-                )?
+                let hinted =
+                    lookups.iter().map(|lookup| lookup.clone().with_hint(is_coarse(lookup)));
+                let mut rows =
+                    self.rows(&node.inputs[0], Side::Insert, &hinted.collect_vec()).await?;
+                // Lookups pass every combination of their keys.
+                let columns = lookups.iter().map(|lookup| lookup.column.clone()).collect_vec();
+                if lookups.iter().filter(|lookup| !is_coarse(lookup)).count() > 1 {
+                    rows =
+                        among(rows, union(both(totals).map(|side| side.plan.clone()))?, &columns)?;
+                }
+                applied(node, vec![rows])?
             }
         };
-        self.stages.hold(narrowed(groups, lookups)?, &node.schema).await
+        self.stages.hold(narrowed(groups, &lookups)?, &node.schema).await
     }
 
     /// Computes all of the summary's new groups, and keeps them for whatever reads it.
@@ -193,17 +199,20 @@ impl Derivation<'_> {
     ) -> Result<LogicalPlan> {
         let lookups = lookups_of(&[groups], &summary.keys, node).await?;
         let found = applied(node, vec![self.rows(&node.inputs[0], side, &lookups).await?])?;
-        let keys = node.group_columns();
-        if keys.is_empty() {
-            return Ok(found);
-        }
-        let on = keys.iter().map(|key| [key.clone(), format!("{key} sought")]).collect_vec();
-        let sought =
-            project(groups.plan.clone(), on.iter().map(|[key, name]| (name.clone(), ident(key))))?;
-        let (kind, null_equality) = (JoinType::LeftSemi, NullEquality::NullEqualsNull);
-        Join { kind, on, filter: None, null_equality, is_null_aware: false, mark: String::new() }
-            .over(found, sought)
+        among(found, groups.plan.clone(), &node.group_columns())
     }
+}
+
+/// Those of `rows` whose `keys` are those of one of the few `groups`.
+fn among(rows: LogicalPlan, groups: LogicalPlan, keys: &[Name]) -> Result<LogicalPlan> {
+    if keys.is_empty() || is_empty(&rows) {
+        return Ok(rows);
+    }
+    let on = keys.iter().map(|key| [format!("{key} sought"), key.clone()]).collect_vec();
+    let sought = project(groups, on.iter().map(|[name, key]| (name.clone(), ident(key))))?;
+    let (kind, null_equality) = (JoinType::RightSemi, NullEquality::NullEqualsNull);
+    Join { kind, on, filter: None, null_equality, is_null_aware: false, mark: String::new() }
+        .over(sought, rows)
 }
 
 /// The rows that some groups of a summary stand for.
