@@ -14,8 +14,8 @@ use datafusion::execution::memory_pool::{
 };
 use parking_lot::Mutex;
 
-/// How far past the limit small needs are still met.
-const MOST_OVERDRAFT: usize = 64 << 20;
+/// DataFusion's operators spill this far below the limit, and their small needs are met this far past it.
+const WIDEST_MARGIN: usize = 32 << 20;
 const SMALL_NEED: usize = 16 << 20;
 /// Spilling less than this would gain little.
 const LEAST_SPILL: usize = 4 << 20;
@@ -53,13 +53,16 @@ impl SpillFirst {
     /// Whether `reservation` may have `more`, which would leave `used`.
     fn allows(&self, reservation: &MemoryReservation, more: usize, used: Used) -> bool {
         let (consumer, held) = (reservation.consumer(), reservation.size());
-        // A feed makes do with what it is given.
-        let is_ours = consumer.name().starts_with("Change");
-        let small = if consumer.can_spill() { LEAST_SPILL } else { SMALL_NEED };
-        if !is_ours && (held == 0 || held.saturating_add(more) <= small) {
-            used.all <= self.limit.saturating_add(MOST_OVERDRAFT.min(self.limit / 2))
-        } else if is_ours || consumer.can_spill() {
-            used.all.saturating_add(used.sorted) <= self.limit
+        let (margin, with_merges) =
+            (WIDEST_MARGIN.min(self.limit / 4), used.all.saturating_add(used.sorted));
+        if consumer.name().starts_with("Change") {
+            // A feed makes do with what it is given.
+            with_merges <= self.limit
+        } else if consumer.can_spill() {
+            // An aggregate gives up its reservation to spill, and then asks again for what it still holds.
+            (held < LEAST_SPILL && more <= self.limit) || with_merges <= self.limit - margin
+        } else if held == 0 || held.saturating_add(more) <= SMALL_NEED {
+            used.all <= self.limit.saturating_add(margin)
         } else {
             used.all <= self.limit
         }
@@ -141,7 +144,11 @@ mod tests {
         let (join, feed, merge) = (of("join"), of("ChangesExec[pages]"), of("merge"));
         join.try_grow(LIMIT).unwrap();
         assert!(join.try_grow(1).is_err() && feed.try_grow(1).is_err());
-        merge.try_grow(LIMIT / 2).unwrap();
+        merge.try_grow(LIMIT / 4).unwrap();
         assert!(of("another").try_grow(1).is_err());
+
+        let groups = MemoryConsumer::new("groups").with_can_spill(true).register(&pool);
+        groups.try_grow(LEAST_SPILL).unwrap();
+        assert!(groups.try_grow(1).is_err());
     }
 }
