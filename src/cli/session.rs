@@ -33,6 +33,7 @@ pub fn reader_config() -> SessionConfig {
 }
 
 /// The stores and memory pool that the flags ask for.
+#[cfg(feature = "ballista")]
 pub fn runtime(args: &SessionArgs) -> Result<Arc<RuntimeEnv>> {
     Ok(runtime_of(&resolver(args)?, args.memory_limit)?)
 }
