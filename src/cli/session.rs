@@ -1,9 +1,9 @@
 //! Builds the session, and finds the tables that the arguments name.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use datafusion::execution::memory_pool::MemoryLimit;
+use datafusion::execution::TaskContext;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_iceberg_changes::{
@@ -15,6 +15,7 @@ use sysinfo::{MemoryRefreshKind, System};
 use crate::cli::args::SessionArgs;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::memory_pool::memory_pool;
+use crate::exec::parallelism;
 
 /// A reader needs only the newest commits again, so larger caches would just fill with old ones.
 const CACHES: CacheBudgets = CacheBudgets {
@@ -24,8 +25,7 @@ const CACHES: CacheBudgets = CacheBudgets {
     footers: 4 << 20,
 };
 
-/// What the sorts, joins and scans of one partition need in order to spill.
-const PARTITION_BYTES: usize = 64 << 20;
+static DEFAULT_MEMORY_LIMIT: LazyLock<Option<usize>> = LazyLock::new(default_memory_limit);
 
 /// For a session that follows tables.
 pub fn reader_config() -> SessionConfig {
@@ -46,7 +46,7 @@ pub fn context(args: &SessionArgs, config: SessionConfig) -> Result<SessionConte
 fn runtime_of(resolver: &TableResolver, limit: Option<usize>) -> Result<Arc<RuntimeEnv>, Error> {
     let mut builder =
         RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(resolver.stores()?));
-    if let Some(limit) = limit.or_else(default_memory_limit) {
+    if let Some(limit) = limit.or_else(|| *DEFAULT_MEMORY_LIMIT) {
         tracing::debug!(memory_limit = limit);
         builder = builder.with_memory_pool(memory_pool(limit));
     }
@@ -57,13 +57,11 @@ fn runtime_of(resolver: &TableResolver, limit: Option<usize>) -> Result<Arc<Runt
 pub fn command_session(
     resolver: &TableResolver,
     memory_limit: Option<usize>,
-    mut config: SessionConfig,
+    config: SessionConfig,
 ) -> Result<SessionContext, Error> {
     let runtime = runtime_of(resolver, memory_limit)?;
-    if let MemoryLimit::Finite(limit) = runtime.memory_pool.memory_limit() {
-        let partitions = config.target_partitions().min(limit / PARTITION_BYTES).max(1);
-        config = config.with_target_partitions(partitions);
-    }
+    let context = TaskContext::default().with_session_config(config.clone());
+    let config = config.with_target_partitions(parallelism(&context.with_runtime(runtime.clone())));
     let ctx = SessionContext::new_with_config_rt(config, runtime);
     ChangesExtension::for_every_query().with_paths(true).with_spilling().register(&ctx)?;
     Ok(ctx)
@@ -94,7 +92,7 @@ pub fn resolver(args: &SessionArgs) -> Result<TableResolver> {
 
 /// Whether the user has set a limit, or the default one is small.
 pub fn is_memory_short(args: &SessionArgs) -> bool {
-    args.memory_limit.is_some() || default_memory_limit().is_some_and(|limit| limit < 1 << 30)
+    args.memory_limit.is_some() || DEFAULT_MEMORY_LIMIT.is_some_and(|limit| limit < 1 << 30)
 }
 
 /// The command's default limit for its memory pool: half of what the process may have.

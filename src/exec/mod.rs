@@ -26,6 +26,8 @@ pub(crate) use difference::Differ;
 pub(crate) use operator::{ChangesExec, Ordered, PlannedFeed, Replan, apply_order, as_phase_key};
 #[cfg(feature = "proto")]
 pub(crate) use operator::{DifferenceExec, ExecSpec};
+#[cfg(feature = "command")]
+pub(crate) use runtime::parallelism;
 pub(crate) use runtime::{SpillBuffer, compacted};
 pub(crate) use source::{FollowerCache, LookupCache};
 pub(crate) use value_equality::comparable;
@@ -34,7 +36,7 @@ pub(crate) use versions::VersionsExec;
 
 type Plan = std::sync::Arc<dyn datafusion::physical_plan::ExecutionPlan>;
 
-/// `plan`, whose hash joins and windows keep to the memory pool. No codec can send the result.
+/// `plan`, whose joins and windows keep to the memory pool. No codec can send the result.
 pub(crate) fn with_spilling(plan: Plan) -> datafusion::error::Result<Plan> {
     window::with_chunked_windows(join::with_spilling_joins(plan)?)
 }

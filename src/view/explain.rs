@@ -1,6 +1,7 @@
 //! Says how a step finds each operator's change.
 
 use datafusion::common::JoinType;
+use itertools::Itertools;
 
 use super::node::{Node, Op};
 use super::run::PlannedStep;
@@ -27,15 +28,12 @@ impl PlannedStep {
                 .collect(),
             _ => vec![node],
         });
-        nodes.filter_map(|node| self.method(node)).collect()
+        nodes.unique_by(|node| node.id).filter_map(|node| self.method(node)).collect()
     }
 
     /// Each reason, once.
     pub fn fallbacks(&self) -> Vec<String> {
-        itertools::Itertools::unique(
-            self.methods().into_iter().filter_map(|method| method.fell_back),
-        )
-        .collect()
+        self.methods().into_iter().filter_map(|method| method.fell_back).unique().collect()
     }
 
     fn method(&self, node: &Node) -> Option<Method<'_>> {

@@ -12,6 +12,7 @@ const MOST_KEYS: usize = 16;
 
 /// The keys of `node`, best first. An empty one says that it has at most one row.
 pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>) -> Vec<Vec<Name>> {
+    let node = node.stands_for.as_deref().unwrap_or(node);
     let of_input = |at: usize| keys_of(&node.inputs[at], of_scan);
     let keys = match &node.op {
         Op::Scan(scan) => Vec::from_iter(of_scan(scan)),
@@ -29,7 +30,8 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
         Op::Filter(predicate) => {
             let firsts = split_conjunction(predicate)
                 .into_iter()
-                .filter_map(|test| Some(first_row_of(test, &node.inputs[0])?.keys.clone()))
+                .filter_map(|test| first_rows_of(test, &node.inputs[0]))
+                .filter_map(|(window, rows)| (rows == 1).then(|| window.keys.clone()))
                 .filter(|keys| keys.iter().all(|key| node.has(key)));
             firsts.chain(of_input(0)).collect()
         }
@@ -60,16 +62,15 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
     keys.into_iter().sorted_by_key(Vec::len).take(MOST_KEYS).collect()
 }
 
-/// The window that `below` is a projection of, if `test` keeps only its rows whose `row_number()` is 1.
-pub(super) fn first_row_of<'a>(test: &Expr, mut below: &'a Node) -> Option<&'a Window> {
+/// The window that `below` is a projection of, and the greatest `row_number()` of it that `test` keeps.
+pub(super) fn first_rows_of<'a>(test: &Expr, mut below: &'a Node) -> Option<(&'a Window, u64)> {
     let Expr::BinaryExpr(test) = test else { return None };
-    let is_one = test.right.as_literal() == Some(&ScalarValue::UInt64(Some(1)));
-    let mut name = test
-        .left
-        .try_as_col()
-        .filter(|_| is_one && matches!(test.op, Operator::Eq | Operator::LtEq))?
-        .name
-        .clone();
+    let rows = match (test.op, test.right.as_literal()?) {
+        (Operator::Eq | Operator::LtEq, ScalarValue::UInt64(Some(last))) => *last,
+        (Operator::Lt, ScalarValue::UInt64(Some(next))) => next.checked_sub(1)?,
+        _ => return None,
+    };
+    let mut name = test.left.try_as_col()?.name.clone();
     while let Op::Project(columns) = &below.op {
         name = columns.iter().find(|(own, _)| *own == name)?.1.try_as_col()?.name.clone();
         below = &below.inputs[0];
@@ -79,7 +80,7 @@ pub(super) fn first_row_of<'a>(test: &Expr, mut below: &'a Node) -> Option<&'a W
         matches!(call, Expr::Alias(alias) if alias.name == name
             && matches!(&*alias.expr, Expr::WindowFunction(call) if call.fun.name() == "row_number"))
     };
-    window.by_row.iter().any(is_row_number).then_some(window)
+    window.by_row.iter().any(is_row_number).then_some((window, rows))
 }
 
 /// Whether `column` of `node` is a table's required one, and no operator pads it.
@@ -88,6 +89,7 @@ pub(super) fn is_never_null(
     column: &str,
     is_required: &dyn Fn(&Scan, &str) -> bool,
 ) -> bool {
+    let node = node.stands_for.as_deref().unwrap_or(node);
     let of = |at: usize, column: &str| {
         node.inputs[at].has(column) && is_never_null(&node.inputs[at], column, is_required)
     };

@@ -29,6 +29,8 @@ pub(super) struct Node {
     pub inputs: Vec<Arc<Node>>,
     /// All of its fields are nullable.
     pub schema: SchemaRef,
+    /// The operator that it was put in the place of, which shows its keys better.
+    pub stands_for: Option<Arc<Node>>,
 }
 
 #[derive(Debug)]
@@ -137,7 +139,7 @@ impl Node {
                 plan.schema().fields().iter().map(|field| nullable(field)).collect()
             }
         };
-        Ok(Self { id, op, inputs, schema: Arc::new(Schema::new(fields)) })
+        Ok(Self { id, op, inputs, schema: Arc::new(Schema::new(fields)), stands_for: None })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &Name> {
@@ -166,8 +168,9 @@ impl Node {
         self.inputs.iter().flat_map(|input| input.all()).chain([self]).collect()
     }
 
+    /// Each once, though two operators may share one.
     pub fn scans(&self) -> impl Iterator<Item = &Scan> {
-        self.all().into_iter().filter_map(|node| match &node.op {
+        self.all().into_iter().unique_by(|node| node.id).filter_map(|node| match &node.op {
             Op::Scan(scan) => Some(scan),
             _ => None,
         })
@@ -206,6 +209,11 @@ impl Node {
 }
 
 impl Op {
+    /// Whether each of its rows comes from one row of an input or a table, whatever the others are.
+    pub fn is_linear(&self) -> bool {
+        matches!(self, Op::Scan(_) | Op::Project(_) | Op::Filter(_) | Op::Union | Op::Unnest(..))
+    }
+
     /// All that its rows depend on, in the same words in every process.
     pub fn describe(&self) -> String {
         let list = |exprs: &[Expr]| exprs.iter().join(", ");

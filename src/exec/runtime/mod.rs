@@ -8,7 +8,8 @@ mod stand_in;
 
 pub(crate) use batch_memory::compacted;
 pub(super) use batch_memory::memory_of;
-pub(super) use resources::{Cores, Resources, memory_limit, parallelism};
+pub(crate) use resources::parallelism;
+pub(super) use resources::{Cores, Resources, memory_limit};
 pub(super) use scatter::Scatter;
 pub(crate) use spill::SpillBuffer;
 pub(super) use spill::SpillBuffers;

@@ -69,7 +69,7 @@ impl ExecutionPlan for StandIn {
 
     fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let rows = self.streams.lock().remove(&partition);
-        let rows = rows.ok_or_else(|| Error::bug("a join ran again without a reset"))?;
+        let rows = rows.ok_or_else(|| Error::bug("an operator ran again without a reset"))?;
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), rows.err_into())))
     }
 }

@@ -1,10 +1,16 @@
-//! The least row of a group as a total that rows can leave: `min`, `max` and the first row in an order.
+//! The least rows of a group as a total that rows can leave: `min`, `max` and the first rows in an order.
 
+use std::fmt;
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{AsArray, Int8Array, StructArray, UInt32Array};
+use arrow::array::{
+    ArrayRef, AsArray, Int8Array, LargeBinaryArray, ListArray, StructArray, UInt32Array,
+    UInt64Array,
+};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::{SortOptions, take_arrays};
-use arrow::datatypes::{DataType, Field, Fields};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::functions::core::expr_fn::get_field;
 use datafusion::logical_expr::function::AccumulatorArgs;
@@ -16,18 +22,31 @@ use datafusion::logical_expr::{
 use itertools::Itertools;
 
 use super::least_groups::{Groups, converter, read, written};
-use super::least_rows::{LeastRows, Supply};
+use super::least_rows::{Depth, LeastRows, Supply};
 use super::totals::Accumulated;
 
 static ANY: LazyLock<Signature> = LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
 
 /// The aggregate that gives a group's [`LeastRows`] as bytes. A row is its arguments.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(in crate::view) struct Least {
     /// The type and the order of each argument.
     pub columns: Vec<(DataType, SortOptions)>,
     /// Whether it leaves out a row whose first argument is NULL.
     pub skips_nulls: bool,
+    pub depth: Depth,
+}
+
+/// These words go into the checksum that names a view's stored state.
+impl fmt::Debug for Least {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut words = f.debug_struct("Least");
+        words.field("columns", &self.columns).field("skips_nulls", &self.skips_nulls);
+        if self.depth != Depth::ONE {
+            words.field("depth", &self.depth);
+        }
+        words.finish()
+    }
 }
 
 impl Least {
@@ -45,8 +64,10 @@ impl Least {
     }
 
     /// The least row of `total`, as a struct for [`Self::column`]. Without rows its fields are NULL.
-    pub fn row(&self, total: Expr) -> Expr {
-        ScalarUDF::from(OfTotals::Row(self.clone())).call(vec![total])
+    /// With a greater depth it is a list of such structs, whose last field numbers them from 1.
+    pub fn shown(&self, total: Expr) -> Expr {
+        let function = if self.depth == Depth::ONE { OfTotals::Row } else { OfTotals::Rows };
+        ScalarUDF::from(function(self.clone())).call(vec![total])
     }
 
     pub fn column(row: Expr, at: usize) -> Expr {
@@ -54,18 +75,55 @@ impl Least {
     }
 
     /// The total `known`, less that of the rows `leaving`, plus that of those `entering`. NULL is no rows.
-    pub fn changed([leaving, known, entering]: [Expr; 3]) -> Expr {
-        ScalarUDF::from(OfTotals::Changed).call(vec![leaving, known, entering])
+    pub fn changed(&self, [leaving, known, entering]: [Expr; 3]) -> Expr {
+        ScalarUDF::from(OfTotals::Changed(self.depth)).call(vec![leaving, known, entering])
     }
 
     /// Whether `total` has no more rows left than `supply`.
-    pub fn is_down_to(total: Expr, supply: Supply) -> Expr {
-        ScalarUDF::from(OfTotals::Supply).call(vec![total]).gt_eq(lit(supply as i8))
+    pub fn is_down_to(&self, total: Expr, supply: Supply) -> Expr {
+        ScalarUDF::from(OfTotals::Supply(self.depth)).call(vec![total]).gt_eq(lit(supply as i8))
     }
 
     fn fields(&self) -> Fields {
         let kinds = self.columns.iter().map(|(kind, _)| kind.clone());
+        let kinds = kinds.chain((self.depth != Depth::ONE).then_some(DataType::UInt64));
         kinds.zip(0..).map(|(kind, at)| Field::new(format!("{at}"), kind, true)).collect()
+    }
+
+    fn list_item(&self) -> FieldRef {
+        Field::new_list_field(DataType::Struct(self.fields()), true).into()
+    }
+
+    fn decoded<'a>(&self, rows: impl Iterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
+        let (converter, rows) = (converter(&self.columns)?, rows.collect_vec());
+        // Arrow's decoder panics when the offsets of text overflow.
+        if i32::try_from(rows.iter().map(|row| row.len()).sum::<usize>()).is_err() {
+            return exec_err!(
+                "the first rows of one batch of groups take over 2 GiB. Lower datafusion.execution.batch_size"
+            );
+        }
+        let parser = converter.parser();
+        Ok(converter.convert_rows(rows.into_iter().map(|row| parser.parse(row)))?)
+    }
+
+    fn row_of_each(&self, totals: &LargeBinaryArray) -> Result<StructArray> {
+        let firsts: Vec<_> =
+            totals.iter().map(|total| total.map_or(Ok(None), LeastRows::least_in)).try_collect()?;
+        let mut places = 0..;
+        let places: UInt32Array =
+            firsts.iter().map(|first| first.and_then(|_| places.next())).collect();
+        let columns = take_arrays(&self.decoded(firsts.into_iter().flatten())?, &places, None)?;
+        Ok(StructArray::try_new(self.fields(), columns, None)?)
+    }
+
+    fn rows_of_each(&self, totals: &LargeBinaryArray) -> Result<ListArray> {
+        let totals: Vec<_> = totals.iter().map(read).try_collect()?;
+        let counts = totals.iter().map(|total| total.shown(self.depth).count()).collect_vec();
+        let mut columns = self.decoded(totals.iter().flat_map(|total| total.shown(self.depth)))?;
+        let numbers = counts.iter().flat_map(|count| 1..=*count as u64);
+        columns.push(Arc::new(UInt64Array::from_iter_values(numbers)));
+        let rows = Arc::new(StructArray::try_new(self.fields(), columns, None)?);
+        Ok(ListArray::try_new(self.list_item(), OffsetBuffer::from_lengths(counts), rows, None)?)
     }
 }
 
@@ -87,7 +145,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(Accumulated::of_one_group(Groups::new(&self.columns, self.skips_nulls)?))
+        Ok(Accumulated::of_one_group(Groups::new(self)?))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs) -> bool {
@@ -95,7 +153,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Accumulated(Groups::new(&self.columns, self.skips_nulls)?)))
+        Ok(Box::new(Accumulated(Groups::new(self)?)))
     }
 }
 
@@ -103,16 +161,18 @@ impl AggregateUDFImpl for Least {
 #[derive(Debug, PartialEq, Eq, Hash)]
 enum OfTotals {
     Row(Least),
-    Changed,
-    Supply,
+    Rows(Least),
+    Changed(Depth),
+    Supply(Depth),
 }
 
 impl ScalarUDFImpl for OfTotals {
     fn name(&self) -> &str {
         match self {
             OfTotals::Row(_) => "least_row",
-            OfTotals::Changed => "changed_least_rows",
-            OfTotals::Supply => "supply_of_least_rows",
+            OfTotals::Rows(_) => "listed_least_rows",
+            OfTotals::Changed(_) => "changed_least_rows",
+            OfTotals::Supply(_) => "supply_of_least_rows",
         }
     }
 
@@ -123,39 +183,30 @@ impl ScalarUDFImpl for OfTotals {
     fn return_type(&self, _: &[DataType]) -> Result<DataType> {
         Ok(match self {
             OfTotals::Row(least) => DataType::Struct(least.fields()),
-            OfTotals::Changed => DataType::LargeBinary,
-            OfTotals::Supply => DataType::Int8,
+            OfTotals::Rows(least) => DataType::List(least.list_item()),
+            OfTotals::Changed(_) => DataType::LargeBinary,
+            OfTotals::Supply(_) => DataType::Int8,
         })
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         let arguments = ColumnarValue::values_to_arrays(&call.args)?;
-        let totals = |at: usize| arguments[at].as_binary::<i64>().iter();
+        let totals = |at: usize| arguments[at].as_binary::<i64>();
         Ok(ColumnarValue::Array(match self {
-            OfTotals::Row(least) => {
-                let firsts: Vec<_> = totals(0)
-                    .map(|total| total.map_or(Ok(None), LeastRows::least_in))
-                    .try_collect()?;
-                let converter = converter(&least.columns)?;
-                let parser = converter.parser();
-                let rows = firsts.iter().flatten().map(|row| parser.parse(row));
-                let mut places = 0..;
-                let places = firsts.iter().map(|first| first.and_then(|_| places.next()));
-                let places: UInt32Array = places.collect();
-                let columns = take_arrays(&converter.convert_rows(rows)?, &places, None)?;
-                Arc::new(StructArray::try_new(least.fields(), columns, None)?)
-            }
-            OfTotals::Changed => {
+            OfTotals::Row(least) => Arc::new(least.row_of_each(totals(0))?),
+            OfTotals::Rows(least) => Arc::new(least.rows_of_each(totals(0))?),
+            OfTotals::Changed(depth) => {
                 let parts = itertools::izip!(totals(0), totals(1), totals(2));
                 written(parts.map(|(leaving, known, entering)| {
-                    Ok(read(known)?.changed(&read(leaving)?, &read(entering)?))
+                    Ok(read(known)?.changed(&read(leaving)?, &read(entering)?, *depth))
                 }))?
             }
-            OfTotals::Supply => {
-                let supply = |total: Option<_>| {
-                    Ok(total.map_or(Ok(Supply::Ample), LeastRows::supply_in)? as i8)
+            OfTotals::Supply(depth) => {
+                let supply = |total: Option<_>| match total {
+                    Some(total) => Ok(LeastRows::supply_in(total, *depth)? as i8),
+                    None => Ok(Supply::Ample as i8),
                 };
-                Arc::new(Int8Array::from(totals(0).map(supply).collect::<Result<Vec<_>>>()?))
+                Arc::new(Int8Array::from(totals(0).iter().map(supply).collect::<Result<Vec<_>>>()?))
             }
         }))
     }

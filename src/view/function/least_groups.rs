@@ -11,7 +11,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::EmitTo;
 use itertools::Itertools;
 
-use super::least_rows::LeastRows;
+use super::least::Least;
+use super::least_rows::{Depth, LeastRows};
 use super::ranks::{LeastRanks, ranks_of, tell_values, values_of};
 use super::totals::{Totals, passes};
 
@@ -20,6 +21,7 @@ pub(super) struct Groups {
     /// The type and the order of the first argument.
     first: (DataType, SortOptions),
     skips_nulls: bool,
+    depth: Depth,
     converter: RowConverter,
     rows: Vec<LeastRows>,
     /// Where a rank tells the whole row, each group's other rows. They take a tenth of the time.
@@ -30,22 +32,25 @@ pub(super) struct Groups {
 }
 
 impl Groups {
-    pub fn new(columns: &[(DataType, SortOptions)], skips_nulls: bool) -> Result<Self> {
+    pub fn new(Least { columns, skips_nulls, depth }: &Least) -> Result<Self> {
+        let is_ranked =
+            *depth == Depth::ONE && matches!(&columns[..], [(kind, _)] if tell_values(kind));
         Ok(Self {
             first: columns[0].clone(),
-            skips_nulls,
+            skips_nulls: *skips_nulls,
+            depth: *depth,
             converter: converter(columns)?,
             rows: vec![],
-            ranked: matches!(columns, [(kind, _)] if tell_values(kind)).then(Vec::new),
+            ranked: is_ranked.then(Vec::new),
             bounds: vec![],
             heap_bytes: 0,
         })
     }
 
-    fn change(&mut self, group: usize, change: impl FnOnce(&mut LeastRows)) {
+    fn change(&mut self, group: usize, change: impl FnOnce(&mut LeastRows, Depth)) {
         let rows = &mut self.rows[group];
         self.heap_bytes -= rows.heap_bytes();
-        change(rows);
+        change(rows, self.depth);
         self.heap_bytes += rows.heap_bytes();
         self.bounds[group] = self.bounds[group].min(rows.greatest_rank());
     }
@@ -90,7 +95,7 @@ impl Totals for Groups {
         let chosen = UInt32Array::from(chosen);
         let rows = self.converter.convert_columns(&take_arrays(arguments, &chosen, None)?)?;
         for (row, at) in rows.iter().zip(chosen.values().iter().map(|at| *at as usize)) {
-            self.change(group_of(at), |least| least.add(row.data(), 1, ranks[at]));
+            self.change(group_of(at), |least, depth| least.add(row.data(), 1, ranks[at], depth));
         }
         Ok(())
     }
@@ -106,7 +111,7 @@ impl Totals for Groups {
         let mut encoded = encoded.iter();
         written(rows.into_iter().zip(&ranked).map(|(mut rows, ranked)| {
             for ((rank, copies), row) in ranked.counted().zip(&mut encoded) {
-                rows.add(row.data(), copies, rank);
+                rows.add(row.data(), copies, rank, self.depth);
             }
             Ok(rows)
         }))
@@ -115,7 +120,7 @@ impl Totals for Groups {
     fn merge(&mut self, totals: &ArrayRef, group_of: impl Fn(usize) -> usize) -> Result<()> {
         for (row, total) in totals.as_binary::<i64>().iter().enumerate() {
             let other = read(total)?;
-            self.change(group_of(row), |least| least.merge(other));
+            self.change(group_of(row), |least, depth| least.merge(other, depth));
         }
         Ok(())
     }

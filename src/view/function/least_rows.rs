@@ -3,13 +3,30 @@
 //! Rows are bytes in Arrow's row format. Of 5, 1, 1, 9 with room for two, it keeps 1 twice and 5 once, and
 //! is *cut*: it knows all rows up to 5 and none beyond. Its bytes are part of a view's stored state.
 
+use std::iter::repeat_n;
+
 use smallvec::SmallVec;
 
 use crate::model::{Error, Result, push_varints, take_varints};
 
-pub(super) const MOST_ROWS: usize = 6;
-/// It takes a third row and more only while those before have fewer bytes.
-const MOST_BYTES: usize = 96;
+/// How many of a group's least rows are shown. It has room for more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::view) struct Depth(pub usize);
+
+impl Depth {
+    pub const ONE: Self = Self(1);
+
+    pub(super) const fn most_rows(self) -> usize {
+        self.0 + self.0 / 2 + 5
+    }
+
+    /// It takes a second spare row and more only while those before have fewer bytes.
+    fn most_bytes(self) -> usize {
+        96 * self.0
+    }
+}
+
+pub(super) const FEW_ROWS: usize = Depth::ONE.most_rows();
 
 #[derive(Clone, Debug, PartialEq)]
 struct Entry {
@@ -33,7 +50,7 @@ pub(in crate::view) enum Supply {
     Ample,
     /// It is worth refilling, if the group's table is read anyway.
     Low,
-    /// The least row is not known.
+    /// Not all of the rows that are shown are known.
     Out,
 }
 
@@ -43,9 +60,12 @@ impl LeastRows {
         self.entries.last().filter(|_| self.is_cut).map_or(i64::MAX, |entry| entry.rank)
     }
 
-    pub fn add(&mut self, row: &[u8], copies: i64, rank: i64) {
+    pub fn add(&mut self, row: &[u8], copies: i64, rank: i64, depth: Depth) {
+        let before = self.entries.len();
         self.count(row, copies, rank);
-        self.trim();
+        if self.entries.len() > before {
+            self.trim(depth);
+        }
     }
 
     /// Adds the rows of `other`, or with a `sign` of -1 takes them out.
@@ -64,24 +84,24 @@ impl LeastRows {
         self.is_cut |= other.is_cut;
     }
 
-    pub fn merge(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self, depth: Depth) {
         if *self == Self::default() {
             *self = other;
             return;
         }
         self.add_all(&other, 1);
-        self.trim();
+        self.trim(depth);
     }
 
     /// What is known of it once the rows `leaving` have gone and those `entering` have come.
-    pub fn changed(mut self, leaving: &Self, entering: &Self) -> Self {
+    pub fn changed(mut self, leaving: &Self, entering: &Self, depth: Depth) -> Self {
         self.add_all(entering, 1);
         self.add_all(leaving, -1);
         self.entries.retain(|entry| entry.copies != 0);
         if self.entries.iter().any(|entry| entry.copies < 0) {
             return Self { entries: vec![], is_cut: true };
         }
-        self.trim();
+        self.trim(depth);
         self
     }
 
@@ -91,7 +111,7 @@ impl LeastRows {
             Err(at) if self.is_cut && at == self.entries.len() => {}
             Err(at) => {
                 // Most groups have one row, or as many as there is room for.
-                let most = MOST_ROWS.min(MOST_BYTES.div_ceil(row.len().max(1)).max(2));
+                let most = Depth::ONE.most_bytes().div_ceil(row.len().max(1)).clamp(2, FEW_ROWS);
                 let room = if self.entries.is_empty() { 1 } else { most + 1 };
                 self.entries.reserve_exact(room.saturating_sub(self.entries.len()));
                 self.entries.insert(at, Entry { row: SmallVec::from_slice(row), copies, rank });
@@ -99,10 +119,10 @@ impl LeastRows {
         }
     }
 
-    fn trim(&mut self) {
+    fn trim(&mut self, depth: Depth) {
         let mut bytes = 0;
         let is_too_many = |(at, entry): (usize, &Entry)| {
-            let is_full = at == MOST_ROWS || (at >= 2 && bytes >= MOST_BYTES);
+            let is_full = at == depth.most_rows() || (at > depth.0 && bytes >= depth.most_bytes());
             bytes += entry.row.len();
             is_full
         };
@@ -134,7 +154,7 @@ impl LeastRows {
 
     pub fn read(bytes: &[u8]) -> Result<Self> {
         let (is_cut, rows) = written_rows(bytes)?;
-        let mut entries = SmallVec::<[Entry; MOST_ROWS]>::new();
+        let mut entries = SmallVec::<[Entry; FEW_ROWS]>::new();
         for written in rows {
             let (copies, shared, more) = written?;
             let before = entries.last().map_or(&[][..], |entry| &entry.row);
@@ -150,17 +170,28 @@ impl LeastRows {
         Ok(written_rows(bytes)?.1.next().transpose()?.map(|(_, _, row)| row))
     }
 
-    pub fn supply_in(bytes: &[u8]) -> Result<Supply> {
-        let (is_cut, mut rows) = written_rows(bytes)?;
-        let (count, bytes) = rows.try_fold((0, 0), |(count, bytes), row| {
-            row.map(|(_, shared, more)| (count + 1, bytes + shared + more.len()))
-        })?;
-        Ok(match count {
-            _ if !is_cut => Supply::Ample,
-            0 => Supply::Out,
-            1 => Supply::Low,
-            _ if 2 * count <= MOST_ROWS && 3 * bytes <= 2 * MOST_BYTES => Supply::Low,
-            _ => Supply::Ample,
+    /// The rows that are shown, in order and each as often as it occurs.
+    pub fn shown(&self, depth: Depth) -> impl Iterator<Item = &[u8]> {
+        let copies = self.entries.iter().map(|entry| repeat_n(&*entry.row, entry.copies as usize));
+        copies.flatten().take(depth.0)
+    }
+
+    pub fn supply_in(bytes: &[u8], depth: Depth) -> Result<Supply> {
+        let (is_cut, rows) = written_rows(bytes)?;
+        if !is_cut {
+            return Ok(Supply::Ample);
+        }
+        let (mut count, mut all_copies, mut bytes) = (0, 0, 0);
+        for row in rows {
+            let (copies, shared, more) = row?;
+            (count, all_copies, bytes) =
+                (count + 1, all_copies + copies, bytes + shared + more.len());
+        }
+        let could_be_many_more = count <= depth.0 + 2 && 3 * bytes <= 2 * depth.most_bytes();
+        Ok(match count <= depth.0 || could_be_many_more {
+            _ if all_copies < depth.0 => Supply::Out,
+            true => Supply::Low,
+            false => Supply::Ample,
         })
     }
 }
@@ -192,9 +223,9 @@ mod tests {
 
     use super::*;
 
-    fn of(rows: &[Vec<u8>]) -> LeastRows {
+    fn of(rows: &[Vec<u8>], depth: Depth) -> LeastRows {
         let mut least = LeastRows::default();
-        rows.iter().for_each(|row| least.add(row, 1, i64::MAX));
+        rows.iter().for_each(|row| least.add(row, 1, i64::MAX, depth));
         least
     }
 
@@ -208,35 +239,39 @@ mod tests {
     fn order_and_parts_do_not_show() {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..2000 {
-            let mut rows = some_rows(&mut random, 20);
-            let whole = of(&rows);
+            let (mut rows, depth) = (some_rows(&mut random, 20), Depth(random.random_range(1..5)));
+            let whole = of(&rows, depth);
             rows.shuffle(&mut random);
             let (one, other) = rows.split_at(random.random_range(0..=rows.len()));
-            let (mut merged, mut bytes) = (of(one), Vec::new());
-            of(other).write(&mut bytes);
-            merged.merge(LeastRows::read(&bytes).unwrap());
+            let (mut merged, mut bytes) = (of(one, depth), Vec::new());
+            of(other, depth).write(&mut bytes);
+            merged.merge(LeastRows::read(&bytes).unwrap(), depth);
             assert_eq!(merged, whole);
         }
     }
 
     #[test]
     fn what_it_knows_after_any_changes_is_true() {
-        let (mut random, mut outs) = (StdRng::seed_from_u64(2), 0);
-        let (mut rows, mut known) = (Vec::new(), LeastRows::default());
-        for _ in 0..5000 {
-            rows.shuffle(&mut random);
-            let leaving = rows.split_off(rows.len().saturating_sub(random.random_range(0..11)));
-            let entering = some_rows(&mut random, 9);
-            rows.extend(entering.clone());
-            known = known.changed(&of(&leaving), &of(&entering));
-            let all = of(&rows);
-            assert!(all.entries.starts_with(&known.entries) && (known.is_cut || known == all));
-            let mut bytes = Vec::new();
-            known.write(&mut bytes);
-            if LeastRows::supply_in(&bytes).unwrap() == Supply::Out {
-                (known, outs) = (all, outs + 1);
+        for depth in [Depth::ONE, Depth(4)] {
+            let (mut random, mut outs) = (StdRng::seed_from_u64(2), 0);
+            let (mut rows, mut known) = (Vec::new(), LeastRows::default());
+            for _ in 0..5000 {
+                rows.shuffle(&mut random);
+                let leaving = rows.split_off(rows.len().saturating_sub(random.random_range(0..11)));
+                let entering = some_rows(&mut random, 9);
+                rows.extend(entering.clone());
+                known = known.changed(&of(&leaving, depth), &of(&entering, depth), depth);
+                let all = of(&rows, depth);
+                assert!(all.entries.starts_with(&known.entries) && (known.is_cut || known == all));
+                let mut bytes = Vec::new();
+                known.write(&mut bytes);
+                if LeastRows::supply_in(&bytes, depth).unwrap() == Supply::Out {
+                    (known, outs) = (all, outs + 1);
+                }
+                rows.sort();
+                assert!(known.shown(depth).eq(rows.iter().take(depth.0)));
             }
+            assert!((1..1000).contains(&outs), "{outs}");
         }
-        assert!((1..1000).contains(&outs), "{outs}");
     }
 }

@@ -12,5 +12,5 @@ mod totals;
 pub(super) use exact_sum::exact_sum;
 pub(super) use in_order::in_order;
 pub(super) use least::Least;
-pub(super) use least_rows::Supply;
+pub(super) use least_rows::{Depth, Supply};
 pub(super) use scalar::Helper;

@@ -7,7 +7,7 @@ use arrow::datatypes::{ArrowNativeType, DataType, Float64Type};
 use datafusion::error::Result;
 use itertools::Itertools;
 
-use super::least_rows::MOST_ROWS;
+use super::least_rows::FEW_ROWS;
 
 /// The rank of each of `values` in `order`.
 pub(super) fn ranks_of(values: &ArrayRef, order: SortOptions) -> Result<Vec<i64>> {
@@ -60,10 +60,10 @@ pub(super) fn values_of(
 
 /// A group's least ranks, in order and with their copies. The one too many shows that there are more.
 #[derive(Clone, Debug)]
-pub(super) struct LeastRanks([(i64, i64); MOST_ROWS + 1]);
+pub(super) struct LeastRanks([(i64, i64); FEW_ROWS + 1]);
 
 impl LeastRanks {
-    pub const NONE: Self = Self([(i64::MAX, 0); MOST_ROWS + 1]);
+    pub const NONE: Self = Self([(i64::MAX, 0); FEW_ROWS + 1]);
 
     /// The two ends also stand for NULL, and for values past them.
     pub fn takes(rank: i64) -> bool {
@@ -80,7 +80,7 @@ impl LeastRanks {
             }
             std::mem::swap(place, &mut carried);
         }
-        self.0[MOST_ROWS].0
+        self.0[FEW_ROWS].0
     }
 
     pub fn counted(&self) -> impl Iterator<Item = (i64, i64)> {

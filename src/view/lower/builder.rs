@@ -53,6 +53,18 @@ impl<'a> Builder<'a> {
         Ok(Arc::new(Node::new(self.nodes, op, inputs.into())?))
     }
 
+    /// A node whose keys and NULLs are to be judged by `other`.
+    pub(super) fn in_place_of(
+        &mut self,
+        other: &Arc<Node>,
+        op: Op,
+        inputs: impl Into<Vec<Arc<Node>>>,
+    ) -> Result<Arc<Node>> {
+        self.nodes += 1;
+        let node = Node::new(self.nodes, op, inputs.into())?;
+        Ok(Arc::new(Node { stands_for: Some(other.clone()), ..node }))
+    }
+
     pub fn project(
         &mut self,
         input: Arc<Node>,

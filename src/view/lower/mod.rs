@@ -2,8 +2,11 @@
 
 mod aggregate;
 mod builder;
+mod calls;
+mod distinct;
 mod first_rows;
 mod operators;
+mod padding;
 mod refusal;
 mod window;
 

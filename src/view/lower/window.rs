@@ -8,8 +8,8 @@ use datafusion::logical_expr::{
 };
 use itertools::Itertools;
 
-use super::aggregate::ignores_order;
 use super::builder::{Builder, Lowered, ties};
+use super::calls::ignores_order;
 use super::refusal::refused;
 use crate::model::{Error, Result};
 use crate::view::node::{Name, Node, Op, Window};

@@ -24,11 +24,11 @@ use crate::view::deep::deep_future;
 use crate::view::node::{Join, Name, Node, Op, Scan, filter, kept, project};
 
 impl Derivation<'_> {
-    /// `is_read_whole` says that an operator above will want all of its new rows if it changes.
+    /// With `read_by`, an operator above will want all new rows that agree with a changed one in those columns.
     pub fn change<'s>(
         &'s self,
         node: &'s Node,
-        is_read_whole: bool,
+        read_by: Option<Vec<Name>>,
     ) -> BoxFuture<'s, Result<Change>> {
         deep_future(async move {
             let has_moved = node.scans().any(|scan| self.scans.contains_key(&scan.at));
@@ -36,12 +36,16 @@ impl Derivation<'_> {
                 return Change::none(node);
             }
             match &node.op {
-                Op::Scan(scan) => self.scan_change(node, scan).await,
+                Op::Scan(scan) => {
+                    let known = self.scan_changes.lock().entry(node.id).or_default().clone();
+                    known.get_or_try_init(|| self.scan_change(node, scan)).await.cloned()
+                }
                 Op::Recursive { .. } if has_moved => self.both_sides(node).await,
                 Op::Recursive { .. } | Op::Constant(_) => Change::none(node),
                 Op::Project(_) | Op::Filter(_) | Op::Union | Op::Unnest(..) => {
+                    let read_by = read_by.map(|columns| sources_of(columns, node));
                     let inputs = try_join_all(
-                        node.inputs.iter().map(|input| self.change(input, is_read_whole)),
+                        node.inputs.iter().map(|input| self.change(input, read_by.clone())),
                     );
                     let inputs: Vec<_> = inputs.await?.into_iter().map(Change::plans).collect();
                     let on = |side| {
@@ -51,26 +55,27 @@ impl Derivation<'_> {
                 }
                 Op::Join(join) => self.join_change(node, join).await,
                 Op::Aggregate(summary) if summary.is_summary => {
-                    let input = self.change(&node.inputs[0], summary.keys.is_empty()).await?;
-                    self.summary_change(node, summary, input, is_read_whole).await
+                    let input = self.change(&node.inputs[0], Some(summary.keys.clone())).await?;
+                    self.summary_change(node, summary, input, read_by.as_deref()).await
                 }
                 Op::Aggregate(aggregate) => {
-                    let input = self.settled(&node.inputs[0], aggregate.keys.is_empty()).await?;
+                    let input = self.settled(&node.inputs[0], Some(&aggregate.keys)).await?;
                     self.change_by_key(node, &aggregate.keys, input).await
                 }
                 Op::Window(window) => {
-                    let input = self.settled(&node.inputs[0], window.keys.is_empty()).await?;
+                    let input = self.settled(&node.inputs[0], Some(&window.keys)).await?;
                     self.change_by_key(node, &window.keys, input).await
                 }
                 Op::Top(top) => {
-                    self.top_change(node, top, self.settled(&node.inputs[0], true).await?).await
+                    self.top_change(node, top, self.settled(&node.inputs[0], Some(&[])).await?)
+                        .await
                 }
             }
         })
     }
 
-    async fn settled(&self, node: &Node, is_read_whole: bool) -> Result<Sides<Held>> {
-        self.change(node, is_read_whole).await?.settled(node, self.stages).await
+    async fn settled(&self, node: &Node, read_by: Option<&[Name]>) -> Result<Sides<Held>> {
+        self.change(node, read_by.map(<[_]>::to_vec)).await?.settled(node, self.stages).await
     }
 
     /// All of the old rows, and all of the new.
@@ -145,7 +150,7 @@ impl Derivation<'_> {
 
     async fn join_change(&self, node: &Node, join: &Join) -> Result<Change> {
         let changes =
-            try_join(self.settled(&node.inputs[0], false), self.settled(&node.inputs[1], false));
+            try_join(self.settled(&node.inputs[0], None), self.settled(&node.inputs[1], None));
         let changes = <[_; 2]>::from(changes.await?);
         let (changes, is_inner) = (&changes, join.kind == JoinType::Inner);
         // The unchanged rows of the input `at` that have a key of the changes of the inputs `of`.
@@ -221,6 +226,13 @@ impl Derivation<'_> {
             }
         })
     }
+}
+
+/// The columns of its input from which `node` has these `columns`.
+fn sources_of(columns: Vec<Name>, node: &Node) -> Vec<Name> {
+    let Op::Project(all) = &node.op else { return columns };
+    let exprs = all.iter().filter(|(name, _)| columns.contains(name));
+    exprs.flat_map(|(_, expr)| expr.column_refs()).map(|column| column.name.clone()).collect()
 }
 
 fn with_change(unchanged: &LogicalPlan, change: &Sides<Held>, side: Side) -> Result<LogicalPlan> {

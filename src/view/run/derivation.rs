@@ -1,10 +1,13 @@
 //! What the parts of one step's derivation share.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
+use super::lookup::Lookup;
 use super::scans::PlannedScan;
 use super::stages::{Held, Stages, no_rows};
 use super::state::{StateChange, StateReader};
@@ -22,6 +25,8 @@ pub(super) struct Derivation<'a> {
     pub stages: &'a Stages,
     /// The summaries as of the old point.
     pub stored: Option<tokio::sync::Mutex<&'a mut dyn StateReader>>,
+    /// By node, since two operators may share a scan.
+    pub scan_changes: Mutex<HashMap<usize, Arc<OnceCell<Change>>>>,
     pub summaries: Mutex<HashMap<usize, Summary>>,
     pub state_changes: Mutex<Vec<StateChange>>,
 }
@@ -30,6 +35,8 @@ pub(super) struct Derivation<'a> {
 #[derive(Clone, Default)]
 pub(super) struct Summary {
     pub whole: Sides<Option<Held>>,
+    /// The new groups that pass these lookups.
+    pub part: Option<(Vec<Lookup>, Held)>,
     pub change: Option<Sides<Held>>,
 }
 

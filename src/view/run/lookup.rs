@@ -3,7 +3,7 @@
 //! Each column is tested alone, so more keys pass than were asked for. That is harmless: all rows of a
 //! key pass or fail together, and a key that did not change cancels.
 
-use arrow::array::{Array, ArrayRef, new_empty_array};
+use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
 use arrow::compute::{cast, concat, filter, is_not_null, take};
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
@@ -81,6 +81,24 @@ impl Lookup {
             Test::Among(keys) if !keys.is_hint => Some(keys.values.len()),
             _ => None,
         }
+    }
+
+    /// The values that pass, in the row format, if it names them.
+    pub fn keys(&self) -> Result<Option<Vec<Vec<u8>>>> {
+        let Test::Among(keys) = &self.test else { return Ok(None) };
+        let null = new_null_array(keys.values.data_type(), self.or_null.into());
+        let rows = comparable(&[concat(&[&keys.values, &null])?])?;
+        Ok(Some(rows.iter().map(|row| row.data().to_vec()).sorted_unstable().collect()))
+    }
+
+    /// Whether all that passes it passes `other`.
+    pub fn implies(&self, other: &Self) -> bool {
+        let (Test::Among(own), Test::Among(others)) = (&self.test, &other.test) else {
+            return false;
+        };
+        self.column == other.column
+            && self.or_null <= other.or_null
+            && others.judge(own.values.clone()).is_ok_and(|found| found.true_count() == found.len())
     }
 
     pub fn passes_nothing(&self) -> bool {

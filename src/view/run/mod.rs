@@ -5,6 +5,7 @@
 
 mod change;
 mod derivation;
+mod known_groups;
 mod lookup;
 mod rows;
 mod scans;

@@ -87,12 +87,9 @@ impl Derivation<'_> {
             }
         }
         if node.summary().is_some()
-            && let Some(whole) = self.whole_summary(node, side, below.is_empty()).await?
+            && let Some(groups) = self.known_groups(node, side, &below).await?
         {
-            return Ok(Rows {
-                is_narrow: !lookups.is_empty(),
-                plan: narrowed(whole.plan, &lookups)?,
-            });
+            return Ok(Rows { is_narrow: !lookups.is_empty(), plan: narrowed(groups, &lookups)? });
         }
         let inputs = node.inputs.iter().map(|input| self.narrow_rows(input, side, below.clone()));
         let inputs = try_join_all(inputs).await?;

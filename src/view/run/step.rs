@@ -73,11 +73,8 @@ impl PlannedStep {
 
     async fn has_mostly_changed(&self) -> Result<bool> {
         let changed = self.scans.values().map(PlannedScan::expected_rows).sum::<Result<usize>>()?;
-        let is_linear = |op: &Op| {
-            matches!(op, Op::Scan(_) | Op::Project(_) | Op::Filter(_) | Op::Union | Op::Unnest(..))
-        };
         if changed < LEAST_ROWS_TO_COMPUTE_AGAIN
-            || self.view.root.derived().iter().all(|node| is_linear(&node.op))
+            || self.view.root.derived().iter().all(|node| node.op.is_linear())
         {
             return Ok(false);
         }
@@ -107,6 +104,9 @@ impl PlannedStep {
         let (mut context, mut _step) = (context, None);
         if let Some(cache) = &view.cache {
             _step = Some(cache.begin_step().await);
+            if self.from.is_none() {
+                cache.forget_all();
+            }
             state_of_stages.config_mut().set_extension(cache.clone());
             context = state_of_stages.task_ctx();
         }
@@ -123,6 +123,7 @@ impl PlannedStep {
             scans: &self.scans,
             stages: &stages,
             stored,
+            scan_changes: Mutex::default(),
             summaries: Mutex::default(),
             state_changes: Mutex::default(),
         };
@@ -148,7 +149,7 @@ impl PlannedStep {
         } else {
             let change = match self.is_computed_again && derivation.stored.is_none() {
                 true => derivation.both_sides(root).await?,
-                false => derivation.change(root, false).await?,
+                false => derivation.change(root, None).await?,
             };
             stages.differ.step(query, commit, stages.fill_both(change.plans(), &schema).await?)?
         };

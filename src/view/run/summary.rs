@@ -18,7 +18,7 @@ use super::rows::applied;
 use super::stages::{Held, is_empty, no_rows, union};
 use super::state::{StateChange, damaged, decode, keys_in};
 use crate::model::{Result, Side, Sides};
-use crate::view::function::{Least, Supply, exact_sum};
+use crate::view::function::{Supply, exact_sum};
 use crate::view::node::{Aggregate, Join, Name, Node, TotalKind, aggregate, filter, kept, project};
 
 /// -1 for totals that leave, 0 for the known ones and 1 for those that enter.
@@ -32,12 +32,12 @@ impl Derivation<'_> {
         node: &Node,
         summary: &Aggregate,
         input: Change,
-        is_read_whole: bool,
+        read_by: Option<&[Name]>,
     ) -> Result<Change> {
         let totals = self.changed_totals(node, summary, input).await?;
         let change = match RowCounts::of(&both(&totals), node).await?.all {
             0 => Change::none(node)?.settled(node, self.stages).await?,
-            rows => self.changed_groups(node, summary, (totals, rows), is_read_whole).await?,
+            rows => self.changed_groups(node, summary, (totals, rows), read_by).await?,
         };
         self.summaries.lock().entry(node.id).or_default().change = Some(change.clone());
         Ok(Change::Planned(change.map(|groups| groups.plan)))
@@ -70,10 +70,10 @@ impl Derivation<'_> {
         node: &Node,
         summary: &Aggregate,
         (totals, changed): (Sides<Held>, usize),
-        is_read_whole: bool,
+        read_by: Option<&[Name]>,
     ) -> Result<Sides<Held>> {
         let Some(stored) = &self.stored else {
-            let new = self.new_groups(node, summary, (&totals, changed), is_read_whole).await?;
+            let new = self.new_groups(node, summary, (&totals, changed), read_by).await?;
             let old = self.other_side(node, summary, &new, Side::Insert, &totals).await?;
             return Ok(Sides { deletes: old, inserts: new });
         };
@@ -93,16 +93,18 @@ impl Derivation<'_> {
         node: &Node,
         summary: &Aggregate,
         (totals, changed): (&Sides<Held>, usize),
-        is_read_whole: bool,
+        read_by: Option<&[Name]>,
     ) -> Result<Held> {
-        let lookups = lookups_of(&both(totals), &summary.keys, node).await?;
+        // One read serves the operator above too.
+        let keys = summary.keys.iter().filter(|key| read_by.is_none_or(|own| own.contains(key)));
+        let lookups = lookups_of(&both(totals), &keys.cloned().collect_vec(), node).await?;
         // Testing each row for such keys would cost more than it saves.
         let is_coarse = |lookup: &Lookup| {
             lookup.count().is_some_and(|keys| keys * ROWS_PER_COARSE_KEY <= changed)
         };
         let groups = match self.whole_summary(node, Side::Insert, false).await? {
             Some(whole) => whole.plan,
-            None if is_read_whole || lookups.is_empty() => self.hold_whole(node).await?.plan,
+            None if lookups.is_empty() => self.hold_whole(node).await?.plan,
             None => {
                 let hinted =
                     lookups.iter().map(|lookup| lookup.clone().with_hint(is_coarse(lookup)));
@@ -110,47 +112,25 @@ impl Derivation<'_> {
                     self.rows(&node.inputs[0], Side::Insert, &hinted.collect_vec()).await?;
                 // Lookups pass every combination of their keys.
                 let columns = lookups.iter().map(|lookup| lookup.column.clone()).collect_vec();
-                if lookups.iter().filter(|lookup| !is_coarse(lookup)).count() > 1 {
+                if read_by.is_none() && lookups.iter().filter(|own| !is_coarse(own)).count() > 1 {
                     rows =
                         among(rows, union(both(totals).map(|side| side.plan.clone()))?, &columns)?;
                 }
                 applied(node, vec![rows])?
             }
         };
-        self.stages.hold(narrowed(groups, &lookups)?, &node.schema).await
-    }
-
-    /// Computes all of the summary's new groups, and keeps them for whatever reads it.
-    pub async fn hold_whole(&self, node: &Node) -> Result<Held> {
-        let groups = applied(node, vec![self.rows(&node.inputs[0], Side::Insert, &[]).await?])?;
-        let whole = self.stages.hold(groups, &node.schema).await?;
-        self.summaries.lock().entry(node.id).or_default().whole.inserts = Some(whole.clone());
-        Ok(whole)
-    }
-
-    /// All of the summary's groups on `side`, if they can be had without reading its input.
-    pub async fn whole_summary(
-        &self,
-        node: &Node,
-        side: Side,
-        may_read_state: bool,
-    ) -> Result<Option<Held>> {
-        let mut known = self.summaries.lock().get(&node.id).cloned().unwrap_or_default();
-        let Some(change) = known.change.as_ref().filter(|_| known.whole[side].is_none()) else {
-            return Ok(known.whole.take(side));
-        };
-        if let Some(stored) =
-            self.stored.as_ref().filter(|_| may_read_state && known.whole.deletes.is_none())
-        {
-            let values = stored.lock().await.read(node.id, None).await?;
-            known.whole.deletes = Some(decode(&values, &node.schema, self.stages).await?);
+        let groups = narrowed(groups, &lookups)?;
+        if read_by.is_none() {
+            return self.stages.hold(groups, &node.schema).await;
         }
-        if let (None, Some(other)) = (&known.whole[side], &known.whole[side.other()]) {
-            let all = union([other.plan.clone(), change[side].plan.clone()])?;
-            known.whole[side] = Some(self.stages.subtract(all, &change[side.other()]).await?);
+        let mut part = groups;
+        if !lookups.is_empty() {
+            let held = self.stages.hold(part, &node.schema).await?;
+            part = held.plan.clone();
+            self.summaries.lock().entry(node.id).or_default().part = Some((lookups, held));
         }
-        self.summaries.lock().insert(node.id, known.clone());
-        Ok(known.whole.take(side))
+        let changed = union(both(totals).map(|side| side.plan.clone()))?;
+        self.stages.hold(among(part, changed, &node.group_columns())?, &node.schema).await
     }
 
     /// The groups of `known` on the other side than `side`, given the `totals` of the changed rows.
@@ -172,9 +152,11 @@ impl Derivation<'_> {
             Some(_) => {}
         }
         let down_to = |supply| {
-            let least =
-                summary.totals.iter().filter(|total| matches!(total.kind, TotalKind::Least(_)));
-            least.map(|total| Least::is_down_to(ident(&total.name), supply)).reduce(Expr::or)
+            let tests = summary.totals.iter().filter_map(|total| match &total.kind {
+                TotalKind::Least(least) => Some(least.is_down_to(ident(&total.name), supply)),
+                _ => None,
+            });
+            tests.reduce(Expr::or)
         };
         let Some((is_out, is_low)) = down_to(Supply::Out).zip(down_to(Supply::Low)) else {
             return Ok(groups);
@@ -265,14 +247,14 @@ fn merged(node: &Node, summary: &Aggregate, parts: [&Held; 3]) -> Result<Logical
     let (mut calls, mut columns) = (vec![], keys.iter().map(kept).collect_vec());
     for total in &summary.totals {
         let (name, value) = (&total.name, ident(&total.name));
-        let call = match total.kind {
+        let call = match &total.kind {
             TotalKind::Count | TotalKind::Sum => {
                 sum(when(role(Operator::Lt), -value.clone()).otherwise(value)?)
             }
             TotalKind::ExactSum => {
                 exact_sum(vec![value, when(role(Operator::Lt), lit(-1_i64)).otherwise(lit(1_i64))?])
             }
-            TotalKind::Least(_) => {
+            TotalKind::Least(least) => {
                 // A group has at most one total of each role, which `max` picks.
                 let roles = [Operator::Lt, Operator::Eq, Operator::Gt];
                 for op in roles {
@@ -281,7 +263,7 @@ fn merged(node: &Node, summary: &Aggregate, parts: [&Held; 3]) -> Result<Logical
                     );
                 }
                 let parts = roles.map(|op| ident(format!("{name} {op}")));
-                columns.push((name.clone(), Least::changed(parts)));
+                columns.push((name.clone(), least.changed(parts)));
                 continue;
             }
         };

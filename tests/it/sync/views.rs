@@ -19,6 +19,7 @@ use crate::support::{Mode, TestTable};
 on_both_databases!(
     a_derived_key_may_be_null,
     totals_and_limits_do_not_read_their_table_again,
+    first_rows_distinct_values_and_joined_totals_come_from_the_state,
     a_group_keeps_its_next_rows_and_reads_more_once_those_have_gone,
     state_outlasts_steps_of_any_size,
     state_is_made_again,
@@ -85,6 +86,39 @@ fn totals_and_limits_do_not_read_their_table_again(db: &Db) {
     table.append(&table.batch(json!([[4, null, "d"]])));
     catch_up(db, query);
     assert_eq!(db.sql("SELECT parent, total, first FROM v"), ["NULL 7 c"]);
+}
+
+fn first_rows_distinct_values_and_joined_totals_come_from_the_state(db: &Db) {
+    let (mut o, mut p) = (orders(db), db.table("p", json!([[7, 0, "x"], [8, 0, "y"]])));
+    let views = [
+        (
+            "firsts",
+            "SELECT id, n FROM (SELECT *, row_number() OVER (PARTITION BY parent ORDER BY email) AS n FROM o) WHERE n <= 2",
+        ),
+        (
+            "distincts",
+            "SELECT count(DISTINCT parent) AS parents, count(DISTINCT email) AS emails, max(id) AS id FROM o",
+        ),
+        (
+            "padded",
+            "SELECT p.id, sum(o.id) AS total FROM p LEFT JOIN o ON o.parent = p.id WHERE p.id < 9 GROUP BY 1",
+        ),
+        ("joined", "SELECT p.id, (SELECT count(*) FROM o WHERE o.parent = p.id) AS n FROM p"),
+    ];
+    let file = views.iter().map(|(name, query)| format!("CREATE VIEW {name} AS {query};")).join("");
+    db.home.write("reports.sql", &file);
+    let arguments = ["--file=reports.sql", "--table=o=./o", "--table=p=./p"];
+    db.sync_all(&arguments).text();
+    for file in fs::read_dir(format!("{}/data", o.path())).unwrap() {
+        fs::write(file.unwrap().path(), "unreadable").unwrap();
+    }
+    o.append(&o.batch(json!([[4, 7, "a"], [5, 9, "e"]])));
+    p.append(&p.batch(json!([[9, 0, "z"]])));
+    db.sync_all(&arguments).text();
+    assert_eq!(db.sql("SELECT id, n FROM firsts"), ["1 1", "3 1", "4 2", "5 1"]);
+    assert_eq!(db.sql("SELECT parents, emails, id FROM distincts"), ["2 4 5"]);
+    assert_eq!(db.sql("SELECT id, total FROM padded"), ["7 7", "8 NULL"]);
+    assert_eq!(db.sql("SELECT id, n FROM joined"), ["7 3", "8 0", "9 1"]);
 }
 
 fn a_group_keeps_its_next_rows_and_reads_more_once_those_have_gone(db: &Db) {

@@ -173,6 +173,12 @@ impl FollowerCache {
         self.drop_kept(&id);
     }
 
+    pub(super) fn forget_all(&self) {
+        self.searches.lock().last_of.clear();
+        self.indexes.lock().clear();
+        self.rows.lock().clear();
+    }
+
     /// A full budget is as it should be; anything else is worth knowing of.
     pub fn report(&self, error: &io::Error) {
         if error.kind() != io::ErrorKind::QuotaExceeded {

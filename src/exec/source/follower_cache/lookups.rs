@@ -84,6 +84,12 @@ impl LookupCache {
         self.files.forget(file);
     }
 
+    /// For a reload, which does not tell which files have left.
+    pub fn forget_all(&self) {
+        self.searched.lock().clear();
+        self.files.forget_all();
+    }
+
     fn with_searched<T>(
         &self,
         (file, column): (&ContentFile, &NestedFieldRef),
