@@ -16,7 +16,7 @@ use super::envelope::{decode_expr, encode_expr, open, seal};
 use crate::exec::{ChangesExec, DifferenceExec, ExecSpec};
 use crate::model::{Error, Result};
 use crate::request::{Conjunct, Filters, Rule};
-use crate::sql::{FenceExec, Irreversible, scalar_functions};
+use crate::sql::{Fence, FenceExec, Irreversible, scalar_functions};
 use crate::storage::{Backend, Caches, Files, Relocation};
 
 /// Encodes a feed's operators, and leaves everything else to an inner codec.
@@ -67,6 +67,7 @@ impl Default for ChangesPhysicalCodec {
 
 /// Stands for a workaround's operator or function, which have nothing more to say.
 const WORKAROUND: &[u8] = b"\0iceberg-changes-workaround";
+const RUNS_ONCE: &[u8] = b"\0iceberg-changes-runs-once";
 
 /// `J` is an [`ExecSpec`], borrowed while it is encoded.
 #[derive(Serialize, Deserialize)]
@@ -125,8 +126,9 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
             Ok(encode(spec, OperatorKind::Changes { relocation, cache_scope }, buf)?)
         } else if let Some(DifferenceExec { spec, .. }) = node.downcast_ref() {
             Ok(encode(spec, OperatorKind::Difference, buf)?)
-        } else if node.is::<FenceExec>() {
-            buf.extend(WORKAROUND);
+        } else if let Some(FenceExec { fence, .. }) = node.downcast_ref() {
+            let runs_once = matches!(fence, Fence::RunsOnce | Fence::RunsOnceIfSent);
+            buf.extend(if runs_once { RUNS_ONCE } else { WORKAROUND });
             Ok(())
         } else {
             self.inner.try_encode(node, buf)
@@ -139,12 +141,13 @@ impl PhysicalExtensionCodec for ChangesPhysicalCodec {
         inputs: &[Arc<dyn ExecutionPlan>],
         ctx: &TaskContext,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        if let (WORKAROUND, [input]) = (buf, inputs) {
-            return Ok(FenceExec::hiding_order(input.clone()));
-        }
-        match open(buf)? {
-            Some(operator) => Ok(decode(operator, inputs, ctx)?),
-            None => self.inner.try_decode(buf, inputs, ctx),
+        match (buf, inputs) {
+            (WORKAROUND, [input]) => Ok(FenceExec::plan(Fence::HidesOrder, input.clone())),
+            (RUNS_ONCE, [input]) => Ok(FenceExec::plan(Fence::RunsOnce, input.clone())),
+            _ => match open(buf)? {
+                Some(operator) => Ok(decode(operator, inputs, ctx)?),
+                None => self.inner.try_decode(buf, inputs, ctx),
+            },
         }
     }
 

@@ -39,7 +39,7 @@ pub(crate) use resolve::wait_for;
 pub use resolve::{register_catalog, register_table};
 pub use statement::{load_tables, parse_sql, sql, sql_with_options};
 #[cfg(feature = "proto")]
-pub(crate) use workaround::{FenceExec, Irreversible};
+pub(crate) use workaround::{Fence, FenceExec, Irreversible};
 
 /// Those that our plans may call, which a machine that decodes one may not have registered.
 #[cfg(feature = "proto")]

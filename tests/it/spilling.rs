@@ -1,4 +1,4 @@
-//! A hash join or a window that does not fit its pool gives the rows of DataFusion's own.
+//! A join or a window that does not fit its pool gives the rows of DataFusion's own.
 
 use std::sync::Arc;
 
@@ -40,7 +40,7 @@ async fn sessions(config: SessionConfig, runtime: RuntimeEnvBuilder) -> [Session
 }
 
 fn spills(plan: &Arc<dyn ExecutionPlan>) -> usize {
-    let own = plan.metrics().filter(|_| plan.name() == "SpillingHashJoinExec");
+    let own = plan.metrics().filter(|_| plan.name() == "SpillingJoinExec");
     own.and_then(|metrics| metrics.spill_count()).unwrap_or(0)
         + plan.children().into_iter().map(spills).sum::<usize>()
 }
@@ -58,8 +58,8 @@ fn partitioned(partitions: usize, shares_build_side: bool) -> SessionConfig {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn every_kind_of_join_spills_whatever_its_keys() {
     // The last condition takes both sides' text into the join.
-    let ons =
-        ["l.k = r.k", "(l.k IS NOT DISTINCT FROM r.k)"].map(|on| format!("{on} AND l.pad > r.pad"));
+    let ons = ["l.k = r.k", "(l.k IS NOT DISTINCT FROM r.k)", "l.id - r.id BETWEEN 8 AND 9"]
+        .map(|on| format!("{on} AND l.pad > r.pad"));
     let queries = [
         "SELECT l.id, r.id FROM l JOIN r ON MATCH",
         "SELECT r.id, l.id FROM l LEFT JOIN r ON MATCH",
@@ -83,6 +83,33 @@ async fn every_kind_of_join_spills_whatever_its_keys() {
             assert!(outcome.row_count() > 0 && spills(&outcome.plan) > 0, "{}", outcome.explain());
         }
         assert_pool_empties(&limited).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_cross_join_spills() {
+    let [plain, limited] = sessions(partitioned(3, true), Default::default()).await;
+    let query =
+        "SELECT l.id, r.id, ascii(l.pad), ascii(r.pad) FROM l, r WHERE l.id < 30 AND r.id < 30";
+    let outcome = run(&limited, query).await;
+    assert!(spills(&outcome.plan) > 0, "{}", outcome.explain());
+    assert_eq!(outcome.rows(), rows(&plain, query).await);
+}
+
+/// A partition of the outer join that has no keys drops its partition of the inner one unread.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_partition_waits_for_one_that_was_dropped() {
+    let mut table = TestTable::new(2, orders());
+    table.layout.file_rows = 500;
+    table.append(&table.generate(0..2_000, &["i", "'n' || i", "'SE'", "1"]));
+    let ctx = SessionContext::new_with_config(partitioned(4, false).with_batch_size(64));
+    ChangesExtension::new().with_spilling().register(&ctx).unwrap();
+    register_table(&ctx, "t", TableSource::path(table.path())).await.unwrap();
+    let query = "SELECT b.id, c.name FROM t b JOIN t c ON b.id = c.id \
+                 WHERE b.id IN (SELECT id FROM t WHERE name = 'n7')";
+    for _ in 0..10 {
+        let found = tokio::time::timeout(std::time::Duration::from_secs(60), rows(&ctx, query));
+        assert_eq!(found.await.unwrap(), ["7 n7"]);
     }
 }
 

@@ -234,7 +234,28 @@ async fn grouping_sets() {
         "SET datafusion.execution.target_partitions = 1; \
          SELECT k FROM {sorted} GROUP BY GROUPING SETS ((k, id), (k)) ORDER BY k"
     );
-    check([(&query, Some("0; 0; 1; 1; 2; 2"))]).await;
+    let constant = "SET datafusion.execution.target_partitions = 1; \
+                    SELECT count(*) FROM (SELECT id % 2, src FROM (SELECT id, 'web' AS src FROM big) \
+                    GROUP BY GROUPING SETS ((id % 2, src), (id % 2)))";
+    check([(&query, Some("0; 0; 1; 1; 2; 2")), (constant, Some("4"))]).await;
+}
+
+#[tokio::test]
+async fn nested_loops() {
+    let [theirs, ours, spilling] = [(); 3].map(|()| {
+        let runtime = RuntimeEnvBuilder::new().with_memory_limit(64, 1.0).build_arc().unwrap();
+        let config = config().with_target_partitions(1).with_batch_size(16);
+        SessionContext::new_with_config_rt(config, runtime)
+    });
+    ChangesExtension::for_every_query().register(&ours).unwrap();
+    ChangesExtension::for_every_query().with_spilling().register(&spilling).unwrap();
+    let script = "CREATE TABLE l AS SELECT value FROM range(200); \
+                  CREATE TABLE r AS SELECT value FROM range(2, 90); \
+                  SELECT value FROM l WHERE NOT EXISTS (SELECT 1 FROM r WHERE l.value > r.value)";
+    assert_eq!(answer(&spilling, script).await.unwrap(), "0; 1; 2");
+    assert_ne!(answer(&theirs, script).await.unwrap(), "0; 1; 2");
+    let error = answer(&ours, script).await.unwrap_err().to_string();
+    assert!(error.contains("a join without an equality does not fit"), "{error}");
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use datafusion::common::JoinType;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_expr::PhysicalExprRef;
+use datafusion::physical_expr::expressions::Literal;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -22,7 +23,8 @@ const MOST_DEPTH: u64 = 4;
 
 /// Into how many buckets a side goes at first. For `NOT IN`, a NULL key concerns all rows.
 pub(super) fn bucket_count(join: &HashJoinExec) -> usize {
-    if join.null_aware { 1 } else { MOST_BUCKETS }
+    let has_one_key = join.on().iter().all(|(key, _)| key.is::<Literal>());
+    if join.null_aware || has_one_key { 1 } else { MOST_BUCKETS }
 }
 
 /// Those of the left side, and those of the right.
@@ -81,7 +83,7 @@ impl BucketJoin {
         if weight <= room {
             return self.run(self.join.builder(), rows, side);
         }
-        if depth == MOST_DEPTH || self.join.null_aware {
+        if depth == MOST_DEPTH || bucket_count(&self.join) == 1 {
             return Ok(self.in_parts(left, right));
         }
         let how = ((2 * weight).div_ceil(room).min(MOST_BUCKETS), depth + 1);

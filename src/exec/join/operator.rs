@@ -1,4 +1,4 @@
-//! `SpillingHashJoinExec`, which takes a hash join's place once the optimizer has finished.
+//! `SpillingJoinExec`, which takes a join's place once the optimizer has finished.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -7,7 +7,7 @@ use datafusion::common::JoinType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode};
+use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::sorts::sort::SortExec;
@@ -21,29 +21,32 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::buckets::{BucketJoin, bucket_count, keys_of, without_limit};
 use super::build_side::BuildSide;
+use super::hashed::as_hash_join;
 use super::rows::{Bucket, streamed};
 use crate::exec::runtime::{Cores, Resources, StandIn};
 use crate::format::Batches;
 use crate::model::{Error, Metrics, Result};
 
-type Plan = Arc<dyn ExecutionPlan>;
+pub(super) type Plan = Arc<dyn ExecutionPlan>;
 
-/// `plan`, in which each hash join of bounded inputs can spill. No codec can send the result.
+/// `plan`, in which each join of bounded inputs can spill. No codec can send the result.
 pub(crate) fn with_spilling_joins(plan: Plan) -> DataFusionResult<Plan> {
-    let wrapped = plan.transform_up(|node| match node.downcast_ref::<HashJoinExec>() {
-        Some(join) if !node.boundedness().is_unbounded() => {
-            let inputs = vec![join.left().clone(), join.right().clone()];
-            SpillingHashJoinExec::plan(join.builder(), inputs).map(Transformed::yes)
+    let wrapped = plan.transform_up(|node| {
+        if node.boundedness().is_unbounded() || as_hash_join(&node).is_none() {
+            return Ok(Transformed::no(node));
         }
-        _ => Ok(Transformed::no(node)),
+        let inputs = node.children().into_iter().cloned().collect();
+        SpillingJoinExec::plan(node, inputs).map(Transformed::yes)
     });
     Ok(wrapped?.data)
 }
 
 #[derive(Clone)]
-struct SpillingHashJoinExec {
+struct SpillingJoinExec {
     /// It reads the `stand_ins`.
-    join: Arc<HashJoinExec>,
+    join: Plan,
+    /// The same join, for buckets.
+    hashed: Arc<HashJoinExec>,
     inputs: [Plan; 2],
     stand_ins: [Arc<StandIn>; 2],
     build_side: OnceLock<Shared<BoxFuture<'static, Result<Arc<BuildSide>>>>>,
@@ -51,18 +54,19 @@ struct SpillingHashJoinExec {
     metrics: ExecutionPlanMetricsSet,
 }
 
-impl SpillingHashJoinExec {
-    fn plan(join: HashJoinExecBuilder, inputs: Vec<Plan>) -> DataFusionResult<Plan> {
+impl SpillingJoinExec {
+    fn plan(join: Plan, inputs: Vec<Plan>) -> DataFusionResult<Plan> {
         let inputs: [Plan; 2] = inputs.try_into().or(Err(Error::bug("a join has two inputs")))?;
         let stand_ins = inputs.each_ref().map(StandIn::like);
         let join = join.with_new_children(stand_ins.clone().map(|input| input as _).into())?;
-        let (join, metrics) = (Arc::new(join.build()?), ExecutionPlanMetricsSet::new());
-        Ok(Arc::new(Self { join, inputs, stand_ins, build_side: OnceLock::new(), metrics }))
+        let hashed = as_hash_join(&join).ok_or_else(|| Error::bug("a join changed its kind"))?;
+        let (hashed, metrics) = (Arc::new(hashed.build()?), ExecutionPlanMetricsSet::new());
+        Ok(Arc::new(Self { join, hashed, inputs, stand_ins, build_side: OnceLock::new(), metrics }))
     }
 
     /// Whether each partition has a build side of its own.
     fn is_partitioned(&self) -> bool {
-        self.join.mode == PartitionMode::Partitioned
+        self.hashed.mode == PartitionMode::Partitioned
     }
 
     async fn rows(
@@ -99,7 +103,7 @@ impl SpillingHashJoinExec {
         use JoinType as J;
         let (input, context) = (&self.inputs[1], resources.context.clone());
         let judges_left = matches!(
-            self.join.join_type,
+            self.hashed.join_type,
             J::Left | J::LeftSemi | J::LeftAnti | J::LeftMark | J::Full
         );
         // A left row that all partitions share is judged by all of their rows, so the first takes those.
@@ -108,10 +112,10 @@ impl SpillingHashJoinExec {
             true => execute_stream(input.clone(), context.clone())?,
             false => input.execute(partition, context.clone())?,
         };
-        let (probe, keys) = (probe.err_into().boxed(), keys_of(&self.join).1);
+        let (probe, keys) = (probe.err_into().boxed(), keys_of(&self.hashed).1);
         let right = Bucket::deal(&resources, probe, &keys, (left.len(), 0)).await?;
         let partitions = input.output_partitioning().partition_count();
-        let rows = BucketJoin::new(self.join.clone(), resources, partitions).all(left, right, 0);
+        let rows = BucketJoin::new(self.hashed.clone(), resources, partitions).all(left, right, 0);
 
         // The optimizer has relied on the join's order and limit.
         let mut plan = StandIn::of(self.schema(), rows);
@@ -127,9 +131,26 @@ impl SpillingHashJoinExec {
     }
 }
 
-impl ExecutionPlan for SpillingHashJoinExec {
+/// A partition that DataFusion's join has not heard of. Its other partitions would wait for that one's
+/// part of their dynamic filter, so the join is told if it is dropped.
+struct Unbegun {
+    join: Option<SpillingJoinExec>,
+    partition: usize,
+    context: Arc<TaskContext>,
+}
+
+impl Drop for Unbegun {
+    fn drop(&mut self) {
+        if let Some(own) = self.join.take().filter(SpillingJoinExec::is_partitioned) {
+            own.stand_ins.iter().for_each(|input| input.hand(self.partition, streamed(vec![])));
+            drop(own.join.execute(self.partition, self.context.clone()));
+        }
+    }
+}
+
+impl ExecutionPlan for SpillingJoinExec {
     fn name(&self) -> &str {
-        "SpillingHashJoinExec"
+        "SpillingJoinExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -141,11 +162,11 @@ impl ExecutionPlan for SpillingHashJoinExec {
     }
 
     fn with_new_children(self: Arc<Self>, inputs: Vec<Plan>) -> DataFusionResult<Plan> {
-        Self::plan(self.join.builder(), inputs)
+        Self::plan(self.join.clone(), inputs)
     }
 
     fn reset_state(self: Arc<Self>) -> DataFusionResult<Plan> {
-        Self::plan(self.join.builder().reset_state(), self.inputs.to_vec())
+        Self::plan(self.join.clone().reset_state()?, self.inputs.to_vec())
     }
 
     fn fetch(&self) -> Option<usize> {
@@ -165,12 +186,15 @@ impl ExecutionPlan for SpillingHashJoinExec {
         let resources = Resources::new(context.clone(), Cores::new(&context), metrics);
         let built = self.build_side.get_or_init(|| {
             let input = (self.inputs[0].clone(), self.stand_ins[0].clone());
-            let (keys, count) = (keys_of(&self.join).0, bucket_count(&self.join));
+            let (keys, count) = (keys_of(&self.hashed).0, bucket_count(&self.hashed));
             BuildSide::read(resources.clone(), input, keys, count).boxed().shared()
         });
         let (own, built) = (self.clone(), built.clone());
+        let unbegun = Unbegun { join: Some(self.clone()), partition, context };
         let rows = async move {
+            let mut unbegun = unbegun;
             let built = built.await?;
+            unbegun.join = None;
             let rows = own.rows(partition, resources, &built).await?;
             // The plan may be dropped before its stream.
             Ok::<_, Error>(rows.inspect(move |_| _ = &built))
@@ -186,7 +210,7 @@ impl ExecutionPlan for SpillingHashJoinExec {
     }
 }
 
-impl DisplayAs for SpillingHashJoinExec {
+impl DisplayAs for SpillingJoinExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         if format != DisplayFormatType::TreeRender {
             f.write_str("Spilling")?;
@@ -195,7 +219,7 @@ impl DisplayAs for SpillingHashJoinExec {
     }
 }
 
-impl fmt::Debug for SpillingHashJoinExec {
+impl fmt::Debug for SpillingJoinExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fmt_as(DisplayFormatType::Default, f)
     }

@@ -154,7 +154,7 @@ impl ChangesExtension {
         self
     }
 
-    /// Lets the hash joins of every query spill, and its windows hold a few partitions at a time, as
+    /// Lets the joins of every query spill, and its windows hold a few partitions at a time, as
     /// inside a view. No codec can send those operators, and no rule that is added later knows them.
     pub fn with_spilling(mut self) -> Self {
         let rule = Placed { rule: Arc::new(Spilling) as _, place: Place::Last };

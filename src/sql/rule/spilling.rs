@@ -1,4 +1,4 @@
-//! Keeps the hash joins and windows of every query in a session to its memory pool.
+//! Keeps the joins and windows of every query in a session to its memory pool.
 
 use std::sync::Arc;
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::Statistics;
 use datafusion::common::tree_node::Transformed;
+use datafusion::common::{Statistics, resources_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -18,45 +18,55 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 use itertools::Itertools;
+use parking_lot::Mutex;
 
 use super::mend::Operator;
 use crate::model::Error;
 
+#[derive(Clone, Debug)]
+pub(crate) enum Fence {
+    /// Stands only while one rule runs. A filter may read these columns and still go down.
+    OpenFor(HashSet<usize>),
+    /// Hides how its input is sorted and partitioned.
+    HidesOrder,
+    /// Refuses to run a partition again, which a join does when it lacks memory.
+    RunsOnce,
+    /// For the other side of that join, since a cluster's scheduler may swap the two.
+    RunsOnceIfSent,
+}
+
 /// No sort or select list goes down through it.
 #[derive(Debug)]
 pub(crate) struct FenceExec {
+    pub fence: Fence,
     input: Operator,
-    /// The columns that a filter may read and still go down.
-    open: HashSet<usize>,
-    /// Whether it hides how its input is sorted and partitioned. Such a fence stays in the plan,
-    /// and any other stands only while one rule runs.
-    hides_order: bool,
     properties: Arc<PlanProperties>,
+    /// The partitions that have run.
+    begun: Mutex<HashSet<usize>>,
 }
 
 impl FenceExec {
     pub(super) fn closed(input: Operator) -> Operator {
-        Self::open_for(HashSet::new(), input)
+        Self::plan(Fence::OpenFor(HashSet::new()), input)
     }
 
-    pub(super) fn open_for(open: HashSet<usize>, input: Operator) -> Operator {
-        Arc::new(Self { properties: input.properties().clone(), input, open, hides_order: false })
-    }
-
-    pub fn hiding_order(input: Operator) -> Operator {
-        let properties = Arc::new(PlanProperties::new(
-            EquivalenceProperties::new(input.schema()),
-            Partitioning::UnknownPartitioning(input.output_partitioning().partition_count()),
-            input.pipeline_behavior(),
-            input.boundedness(),
-        ));
-        Arc::new(Self { input, open: HashSet::new(), hides_order: true, properties })
+    pub fn plan(fence: Fence, input: Operator) -> Operator {
+        let properties = match fence {
+            Fence::HidesOrder => Arc::new(PlanProperties::new(
+                EquivalenceProperties::new(input.schema()),
+                Partitioning::UnknownPartitioning(input.output_partitioning().partition_count()),
+                input.pipeline_behavior(),
+                input.boundedness(),
+            )),
+            _ => input.properties().clone(),
+        };
+        Arc::new(Self { fence, input, properties, begun: Mutex::default() })
     }
 }
 
 pub(super) fn remove(node: Operator) -> Result<Transformed<Operator>> {
-    Ok(match node.downcast_ref::<FenceExec>() {
-        Some(fence) if !fence.hides_order => Transformed::yes(fence.input.clone()),
+    Ok(match node.downcast_ref() {
+        Some(FenceExec { fence: Fence::OpenFor(_), input, .. }) => Transformed::yes(input.clone()),
         _ => Transformed::no(node),
     })
 }
@@ -85,10 +95,7 @@ impl ExecutionPlan for FenceExec {
     fn with_new_children(self: Arc<Self>, children: Vec<Operator>) -> Result<Operator> {
         let input = children.into_iter().exactly_one();
         let input = input.map_err(|_| Error::bug("FenceExec has one input"))?;
-        Ok(match self.hides_order {
-            true => Self::hiding_order(input),
-            false => Self::open_for(self.open.clone(), input),
-        })
+        Ok(Self::plan(self.fence.clone(), input))
     }
 
     fn gather_filters_for_pushdown(
@@ -97,12 +104,16 @@ impl ExecutionPlan for FenceExec {
         filters: Vec<Arc<dyn PhysicalExpr>>,
         _: &ConfigOptions,
     ) -> Result<FilterDescription> {
-        // Not even a filter that reads no column passes a closed fence.
-        let passing = if self.open.is_empty() {
-            ChildFilterDescription::all_unsupported(&filters)
-        } else {
-            let open = self.open.clone();
-            ChildFilterDescription::from_child_with_allowed_indices(&filters, open, &self.input)?
+        let passing = match self.fence.clone() {
+            // Not even a filter that reads no column passes a closed fence.
+            Fence::OpenFor(open) if !open.is_empty() => {
+                ChildFilterDescription::from_child_with_allowed_indices(
+                    &filters,
+                    open,
+                    &self.input,
+                )?
+            }
+            _ => ChildFilterDescription::all_unsupported(&filters),
         };
         Ok(FilterDescription::new().with_child(passing))
     }
@@ -112,6 +123,12 @@ impl ExecutionPlan for FenceExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        if matches!(self.fence, Fence::RunsOnce) && !self.begun.lock().insert(partition) {
+            return resources_err!(
+                "one side of a join without an equality does not fit in memory, and DataFusion gives \
+                 wrong rows when it spills one. Raise the limit, or use ChangesExtension::with_spilling"
+            );
+        }
         self.input.execute(partition, context)
     }
 }

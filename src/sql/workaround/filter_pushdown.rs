@@ -27,7 +27,7 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::union::UnionExec;
 use itertools::Itertools;
 
-use super::fence::FenceExec;
+use super::fence::{Fence, FenceExec};
 use super::mend::Operator;
 use crate::exec::ChangesExec;
 
@@ -79,7 +79,7 @@ fn fence(node: Operator) -> Transformed<Operator> {
     if open.len() == schema.fields().len() {
         return Transformed::no(node);
     }
-    Transformed::yes(FenceExec::open_for(open, node))
+    Transformed::yes(FenceExec::plan(Fence::OpenFor(open), node))
 }
 
 /// Whether a filter on the column `at` of `node` means the same on the inputs' columns of its `name`.

@@ -7,13 +7,13 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
 use datafusion::physical_plan::aggregates::AggregateExec;
 
-use super::fence::FenceExec;
+use super::fence::{Fence, FenceExec};
 use super::mend::Operator;
 
 pub(super) fn hide_order(node: Operator) -> Result<Transformed<Operator>> {
     let input = match node.downcast_ref::<AggregateExec>() {
         Some(aggregate) if aggregate.group_expr().has_grouping_set() => {
-            FenceExec::hiding_order(aggregate.input().clone())
+            FenceExec::plan(Fence::HidesOrder, aggregate.input().clone())
         }
         _ => return Ok(Transformed::no(node)),
     };

@@ -15,6 +15,7 @@ mod grouping_sets;
 mod leaf_expressions;
 mod map_keys;
 mod mend;
+mod nested_loops;
 mod not_in;
 mod ordered_aggregates;
 mod outer_names;
@@ -37,7 +38,7 @@ use datafusion::optimizer::{AnalyzerRule, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 
 #[cfg(feature = "proto")]
-pub(crate) use self::fence::FenceExec;
+pub(crate) use self::fence::{Fence, FenceExec};
 pub(crate) use self::from_first::select_all_where_unsaid;
 pub(crate) use self::mend::Scope;
 use self::mend::{Mend, NodeMend, OperatorMend, PlanMend};
@@ -85,7 +86,7 @@ pub(crate) fn optimizer_rules(scope: Scope) -> Vec<Placed<dyn OptimizerRule + Se
 }
 
 pub(crate) fn physical_rules(scope: Scope) -> Vec<Placed<dyn PhysicalOptimizerRule + Send + Sync>> {
-    use Place::{After, Before, First};
+    use Place::{After, Before, First, Last};
     let placed = |place, name, apply: OperatorMend| Placed {
         rule: Arc::new(Mend { name, scope, apply }) as _,
         place,
@@ -103,6 +104,7 @@ pub(crate) fn physical_rules(scope: Scope) -> Vec<Placed<dyn PhysicalOptimizerRu
         placed(After(lists), "iceberg_changes_unfence_joins", fence::remove),
         placed(Before(dynamic), FENCE_DYNAMIC_FILTERS, filter_pushdown::fence_dynamic),
         placed(After(dynamic), "iceberg_changes_unfence_dynamic_filters", fence::remove),
+        placed(Last, "iceberg_changes_nested_loops", nested_loops::run_once),
     ]
 }
 
