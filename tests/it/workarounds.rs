@@ -234,10 +234,10 @@ async fn grouping_sets() {
         "SET datafusion.execution.target_partitions = 1; \
          SELECT k FROM {sorted} GROUP BY GROUPING SETS ((k, id), (k)) ORDER BY k"
     );
-    let constant = "SET datafusion.execution.target_partitions = 1; \
-                    SELECT count(*) FROM (SELECT id % 2, src FROM (SELECT id, 'web' AS src FROM big) \
-                    GROUP BY GROUPING SETS ((id % 2, src), (id % 2)))";
-    check([(&query, Some("0; 0; 1; 1; 2; 2")), (constant, Some("4"))]).await;
+    let constant = "SELECT k, src FROM (SELECT id % 2 AS k, 'web' AS src FROM big) \
+                    GROUP BY GROUPING SETS ((k, src), (k)) ORDER BY src, k";
+    check([(&query, Some("0; 0; 1; 1; 2; 2")), (constant, Some("0 web; 1 web; 0 NULL; 1 NULL"))])
+        .await;
 }
 
 #[tokio::test]
