@@ -30,7 +30,7 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
         Op::Filter(predicate) => {
             let firsts = split_conjunction(predicate)
                 .into_iter()
-                .filter_map(|test| first_rows_of(test, &node.inputs[0]))
+                .filter_map(|test| first_rows_of(test, &node.inputs[0], "row_number"))
                 .filter_map(|(window, rows)| (rows == 1).then(|| window.keys.clone()))
                 .filter(|keys| keys.iter().all(|key| node.has(key)));
             firsts.chain(of_input(0)).collect()
@@ -62,8 +62,12 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
     keys.into_iter().sorted_by_key(Vec::len).take(MOST_KEYS).collect()
 }
 
-/// The window that `below` is a projection of, and the greatest `row_number()` of it that `test` keeps.
-pub(super) fn first_rows_of<'a>(test: &Expr, mut below: &'a Node) -> Option<(&'a Window, u64)> {
+/// The window that `below` is a projection of, and the greatest result of its `function` that `test` keeps.
+pub(super) fn first_rows_of<'a>(
+    test: &Expr,
+    mut below: &'a Node,
+    function: &str,
+) -> Option<(&'a Window, u64)> {
     let Expr::BinaryExpr(test) = test else { return None };
     let rows = match (test.op, test.right.as_literal()?) {
         (Operator::Eq | Operator::LtEq, ScalarValue::UInt64(Some(last))) => *last,
@@ -76,11 +80,11 @@ pub(super) fn first_rows_of<'a>(test: &Expr, mut below: &'a Node) -> Option<(&'a
         below = &below.inputs[0];
     }
     let Op::Window(window) = &below.op else { return None };
-    let is_row_number = |call: &Expr| {
+    let is_tested = |call: &Expr| {
         matches!(call, Expr::Alias(alias) if alias.name == name
-            && matches!(&*alias.expr, Expr::WindowFunction(call) if call.fun.name() == "row_number"))
+            && matches!(&*alias.expr, Expr::WindowFunction(call) if call.fun.name() == function))
     };
-    window.by_row.iter().any(is_row_number).then_some((window, rows))
+    window.by_row.iter().chain(&window.by_peers).any(is_tested).then_some((window, rows))
 }
 
 /// Whether `column` of `node` is a table's required one, and no operator pads it.

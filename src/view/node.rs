@@ -108,7 +108,7 @@ pub(super) enum TotalKind {
     Least(Least),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Window {
     pub keys: Vec<Name>,
     /// Calls whose order leaves no ties.

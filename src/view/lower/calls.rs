@@ -80,9 +80,13 @@ impl<'a> Calls<'a> {
         Aggregate { keys, sets: None, totals, calls: others, is_summary: false }
     }
 
-    /// Whether a group has rows.
+    /// How many rows a group has.
+    pub fn rows(&self) -> Expr {
+        ident(&self.totals[0].name)
+    }
+
     pub fn has_rows(&self) -> Expr {
-        ident(&self.totals[0].name).gt(lit(0_i64))
+        self.rows().gt(lit(0_i64))
     }
 
     /// The column with this total. That of a least row is a struct.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::common::UnnestOptions;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, SortExpr, ident, lit};
+use itertools::iproduct;
 
 use super::builder::Builder;
 use super::calls::Calls;
@@ -24,23 +25,25 @@ struct RowNumber<'a> {
 }
 
 impl<'a> RowNumber<'a> {
-    fn of(window: &'a Window, input: &Node) -> Option<Self> {
+    fn of(window: &'a Window) -> Option<Self> {
         let ([Expr::Alias(number)], []) = (&window.by_row[..], &window.by_peers[..]) else {
             return None;
         };
         let Expr::WindowFunction(call) = &*number.expr else { return None };
-        // Groups and partitions need not agree on floats.
-        let is_float = |key: &Name| input.type_of(key).is_ok_and(|kind| kind.is_floating());
-        let found = Self { name: &number.name, keys: &window.keys, order: &call.params.order_by };
-        (!window.keys.iter().any(is_float)).then_some(found)
+        Some(Self { name: &number.name, keys: &window.keys, order: &call.params.order_by })
     }
 }
 
 impl Builder<'_> {
     /// A node that gives the same rows as `input` under a filter with `predicate`.
     pub(super) fn for_filter(&mut self, input: Arc<Node>, predicate: &Expr) -> Result<Arc<Node>> {
-        let tests = split_conjunction(predicate).into_iter();
-        match tests.filter_map(|test| Some(first_rows_of(test, &input)?.1)).min() {
+        let functions = [("row_number", u64::MAX), ("rank", u64::MAX), ("dense_rank", 1)];
+        let rows = iproduct!(split_conjunction(predicate), functions).filter_map(
+            |(test, (name, most))| {
+                first_rows_of(test, &input, name).map(|(_, rows)| rows).filter(|rows| *rows <= most)
+            },
+        );
+        match rows.min() {
             Some(rows @ 1..=MOST_FIRST_ROWS) => {
                 Ok(self.only_first_rows(&input, Depth(rows as usize))?.unwrap_or(input))
             }
@@ -50,16 +53,21 @@ impl Builder<'_> {
 
     /// `node` is a window, or projections of one.
     fn only_first_rows(&mut self, node: &Arc<Node>, depth: Depth) -> Result<Option<Arc<Node>>> {
+        // Groups and partitions need not agree on floats.
+        let is_float = |key: &Name| node.type_of(key).is_ok_and(|kind| kind.is_floating());
         match &node.op {
+            Op::Window(window) if window.keys.iter().any(is_float) => Ok(None),
             Op::Project(columns) => {
                 let input = self.only_first_rows(&node.inputs[0], depth)?;
                 input.map(|input| self.project(input, columns.clone())).transpose()
             }
-            Op::Window(window) if let Some(number) = RowNumber::of(window, &node.inputs[0]) => {
-                match depth {
-                    Depth::ONE => self.first_row(&number, &node.inputs[0]),
-                    _ => self.first_rows(&number, node, depth),
-                }
+            Op::Window(window) if let Some(number) = RowNumber::of(window) => match depth {
+                Depth::ONE => self.first_row(&number, &node.inputs[0]),
+                _ => self.first_rows(&number, node, depth),
+            },
+            Op::Window(window) => {
+                let input = self.without_late_ranks(&node.inputs[0], window, depth)?;
+                input.map(|input| self.node(Op::Window(window.clone()), [input])).transpose()
             }
             _ => Ok(None),
         }

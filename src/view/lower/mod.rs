@@ -4,6 +4,7 @@ mod aggregate;
 mod builder;
 mod calls;
 mod distinct;
+mod first_ranks;
 mod first_rows;
 mod operators;
 mod padding;
