@@ -1,12 +1,15 @@
 //! Each join that holds one side in memory, as a hash join.
 
+use std::sync::Arc;
+
 use datafusion::common::JoinType;
 use datafusion::physical_expr::expressions::lit;
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::{
     CrossJoinExec, HashJoinExec, HashJoinExecBuilder, NestedLoopJoinExec, PartitionMode,
 };
 
-use super::operator::Plan;
+pub(super) type Plan = Arc<dyn ExecutionPlan>;
 
 /// A hash join with the rows and the partitions of `node`. Without an equality, all rows have one key.
 pub(super) fn as_hash_join(node: &Plan) -> Option<HashJoinExecBuilder> {

@@ -21,13 +21,11 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 
 use super::buckets::{BucketJoin, bucket_count, keys_of, without_limit};
 use super::build_side::BuildSide;
-use super::hashed::as_hash_join;
+use super::hashed::{Plan, as_hash_join};
 use super::rows::{Bucket, streamed};
 use crate::exec::runtime::{Cores, Resources, StandIn};
 use crate::format::Batches;
 use crate::model::{Error, Metrics, Result};
-
-pub(super) type Plan = Arc<dyn ExecutionPlan>;
 
 /// `plan`, in which each join of bounded inputs can spill. No codec can send the result.
 pub(crate) fn with_spilling_joins(plan: Plan) -> DataFusionResult<Plan> {

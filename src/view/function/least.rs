@@ -84,6 +84,10 @@ impl Least {
         ScalarUDF::from(OfTotals::Supply(self.depth)).call(vec![total]).gt_eq(lit(supply as i8))
     }
 
+    fn groups(&self) -> Result<Groups> {
+        Groups::new(&self.columns, self.skips_nulls, self.depth)
+    }
+
     fn fields(&self) -> Fields {
         let kinds = self.columns.iter().map(|(kind, _)| kind.clone());
         let kinds = kinds.chain((self.depth != Depth::ONE).then_some(DataType::UInt64));
@@ -145,7 +149,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
-        Ok(Accumulated::of_one_group(Groups::new(self)?))
+        Ok(Accumulated::of_one_group(self.groups()?))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs) -> bool {
@@ -153,7 +157,7 @@ impl AggregateUDFImpl for Least {
     }
 
     fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Accumulated(Groups::new(self)?)))
+        Ok(Box::new(Accumulated(self.groups()?)))
     }
 }
 

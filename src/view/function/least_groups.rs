@@ -11,7 +11,6 @@ use datafusion::error::Result;
 use datafusion::logical_expr::EmitTo;
 use itertools::Itertools;
 
-use super::least::Least;
 use super::least_rows::{Depth, LeastRows};
 use super::ranks::{LeastRanks, ranks_of, tell_values, values_of};
 use super::totals::{Totals, passes};
@@ -32,13 +31,16 @@ pub(super) struct Groups {
 }
 
 impl Groups {
-    pub fn new(Least { columns, skips_nulls, depth }: &Least) -> Result<Self> {
-        let is_ranked =
-            *depth == Depth::ONE && matches!(&columns[..], [(kind, _)] if tell_values(kind));
+    pub fn new(
+        columns: &[(DataType, SortOptions)],
+        skips_nulls: bool,
+        depth: Depth,
+    ) -> Result<Self> {
+        let is_ranked = depth == Depth::ONE && matches!(columns, [(kind, _)] if tell_values(kind));
         Ok(Self {
             first: columns[0].clone(),
-            skips_nulls: *skips_nulls,
-            depth: *depth,
+            skips_nulls,
+            depth,
             converter: converter(columns)?,
             rows: vec![],
             ranked: is_ranked.then(Vec::new),
