@@ -7,17 +7,12 @@ use datafusion::functions_aggregate::expr_fn::first_value;
 use datafusion::logical_expr::{self as logical, Expr, GroupingSet, ident, lit};
 use itertools::Itertools;
 
-use super::builder::{Builder, Lowered};
+use super::builder::{Builder, Lowered, is_flat};
 use super::calls::Calls;
 use super::distinct::DistinctCalls;
 use crate::model::Result;
 use crate::view::function::Helper;
 use crate::view::node::{Aggregate, Name, Node, Op, TotalKind, kept};
-
-/// Whether a stored group can have `column` of `input` as a key.
-pub(super) fn is_flat(column: &str, input: &Node) -> bool {
-    input.type_of(column).is_ok_and(|kind| !kind.is_nested() && !kind.is_null())
-}
 
 impl Builder<'_> {
     pub(super) fn aggregate(&mut self, plan: &logical::Aggregate) -> Result<Lowered> {

@@ -110,6 +110,11 @@ impl<'a> Builder<'a> {
     }
 }
 
+/// Whether a stored group can have `column` of `input` as a key.
+pub(super) fn is_flat(column: &str, input: &Node) -> bool {
+    input.type_of(column).is_ok_and(|kind| !kind.is_nested() && !kind.is_null())
+}
+
 pub(super) fn type_of(expr: &Expr, input: &Node) -> Result<DataType> {
     Ok(expr.get_type(&DFSchema::try_from(input.schema.clone())?)?)
 }

@@ -11,8 +11,7 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Expr, GroupingSet, cast, ident, lit, when};
 use itertools::Itertools;
 
-use super::aggregate::is_flat;
-use super::builder::{Builder, Lowered, type_of};
+use super::builder::{Builder, Lowered, is_flat, type_of};
 use super::calls::{Calls, built_in};
 use crate::model::{Error, Result};
 use crate::view::function::Least;

@@ -10,8 +10,7 @@ use datafusion::common::{JoinType, NullEquality, UnnestOptions};
 use datafusion::logical_expr::{Expr, SortExpr, cast, ident, lit};
 use itertools::Itertools;
 
-use super::aggregate::is_flat;
-use super::builder::{Builder, Lowered};
+use super::builder::{Builder, Lowered, is_flat};
 use super::calls::Calls;
 use crate::model::Result;
 use crate::view::function::{Depth, Least};
