@@ -31,7 +31,8 @@ pub(super) fn keys_of(node: &Node, of_scan: &dyn Fn(&Scan) -> Option<Vec<Name>>)
             let firsts = split_conjunction(predicate)
                 .into_iter()
                 .filter_map(|test| first_rows_of(test, &node.inputs[0], "row_number"))
-                .filter_map(|(window, rows)| (rows == 1).then(|| window.keys.clone()))
+                .filter(|(_, rows)| *rows == 1)
+                .map(|(window, _)| window.keys.clone())
                 .filter(|keys| keys.iter().all(|key| node.has(key)));
             firsts.chain(of_input(0)).collect()
         }
